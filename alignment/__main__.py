@@ -1,0 +1,5 @@
+import sys
+
+from alignment.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Training on one stack. These modules run in that stack's interpreter, never in the harness."""

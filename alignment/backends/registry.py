@@ -1,0 +1,34 @@
+"""What the harness may know about each backend without importing it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from alignment.backends.job import Parallel
+
+
+@dataclass(frozen=True)
+class Backend:
+    """`alignment.backends.NAME.train` has the function `train(job)`, which each rank calls."""
+
+    framework: str
+    model_types: tuple[str, ...]
+    parallel: tuple[str, ...] = ()  # the fields of `Parallel` that may differ from their defaults
+    precisions: tuple[str, ...] = ("lifted", "float32", "bfloat16")
+    extra_losses: bool = True  # whether it has MTP and the indexer loss
+    recompute: bool = False
+    blind: tuple[str, ...] = ()  # taps that it cannot reach, as patterns over "NAME KIND"
+
+    def unsupported(self, parallel: Parallel) -> list[str]:
+        changed = [name for name, value in vars(parallel).items() if value != getattr(Parallel, name)]
+        return [name for name in changed if name not in self.parallel]
+
+
+_ALL_TYPES = ("glm_moe_dsa", "glm4_moe", "deepseek_v3", "minimax_m2", "llama")
+
+BACKENDS = {
+    "megatron": Backend("torch", _ALL_TYPES, ("tp", "sp", "ep", "pp", "dp"), recompute=True),
+    "transformers": Backend("torch", _ALL_TYPES, extra_losses=False, blind=("*_rope *", "*.indexer scores")),
+    "paddle": Backend("paddle", _ALL_TYPES, ("tp", "sp", "ep", "dp")),
+    "paddleformers": Backend("paddle", ("glm4_moe", "llama"), precisions=("lifted", "float32"), extra_losses=False),
+}

@@ -1,0 +1,1 @@
+"""Frozen fingerprints of a case, which say which side moved."""

@@ -1,0 +1,1 @@
+"""Case files, and the checkpoint, batches and taps that follow from one."""

@@ -1,0 +1,49 @@
+"""Parallel layouts: which can work, and how much padding they need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from alignment.backends.architecture import Architecture
+from alignment.backends.job import Parallel, Recipe
+from alignment.case.schema import ParallelOptions
+
+
+def resolve_layout(options: ParallelOptions) -> Parallel:
+    dp = options.dp or options.ep // math.gcd(options.ep, options.tp)
+    return Parallel(options.tp, options.sp and options.tp > 1, options.ep, options.pp, dp)
+
+
+def pad_multiple(parallel: Parallel) -> int:
+    """Paddle's rule, 2 x TP x CP under sequence parallel, with CP = 1. ms-swift's own is TP."""
+    return 2 * parallel.tp if parallel.sp else 1
+
+
+def layout_problems(parallel: Parallel, model: Architecture, recipe: Recipe) -> Iterator[str]:
+    tp, ep, pp, dp = parallel.tp, parallel.ep, parallel.pp, parallel.dp
+    by_tp = {"attention heads": model.heads, "key-value heads": model.kv_heads}
+    by_tp |= {key: model.size(key) for key in ("vocab_size", "intermediate_size")}
+    if model.shared_experts:
+        by_tp["the shared experts' width"] = model.expert_size * model.shared_experts
+    for what, count in by_tp.items():
+        if count % tp:
+            yield f"{what} ({count}) cannot be divided over tp={tp}"
+    if tp > 1 and model.experts and not parallel.sp:
+        yield "an MoE model under tp needs sp: true"
+    if parallel.sp and recipe.pad_multiple and recipe.pad_multiple % tp:
+        yield f"train.pad_multiple ({recipe.pad_multiple}) must be a multiple of tp={tp} under sp"
+    if ep > 1 and not model.experts:
+        yield f"ep={ep} needs a model with experts"
+    elif model.experts % ep:
+        yield f"experts ({model.experts}) cannot be divided over ep={ep}"
+    if tp * dp % ep:
+        yield f"ep={ep} must divide tp x dp ({tp * dp})"
+    if recipe.microbatches % dp:
+        yield f"train.microbatches ({recipe.microbatches}) cannot be divided over dp={dp}"
+    if model.layers % pp:
+        yield f"layers ({model.layers}) cannot be divided over pp={pp}"
+    elif model.family.indexer:
+        for stage, first in enumerate(range(0, model.layers, model.layers // pp)):
+            if not model.owns_indexer(first):
+                yield f"pipeline stage {stage} would start on layer {first}, which shares an earlier layer's indexer"

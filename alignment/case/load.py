@@ -1,0 +1,106 @@
+"""Finding a case file, and applying `--set` to it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from alignment import locations
+from alignment.case.schema import Case
+from alignment.errors import AlignError, did_you_mean
+from alignment.validation import validate
+from alignment.yamlio import parse_yaml, read_yaml_mapping
+
+
+@dataclass(frozen=True)
+class LoadedCase:
+    path: Path
+    case: Case  # with the overrides applied, and its paths absolute
+    overrides: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+
+def case_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.yaml"), *folder.glob("*.yml")])
+
+
+def find_case(name: str) -> Path:
+    """A path, or a name in ./configs or else among the bundled cases."""
+    if Path(name).is_file():
+        return Path(name).absolute()
+    if os.sep in name or name.endswith((".yaml", ".yml")):
+        raise AlignError(f"{name}: no such case file")
+    known = {path.stem: path for root in (locations.bundled(), Path.cwd()) for path in case_files(root / "configs")}
+    if name not in known:
+        raise AlignError(f"no case named {name!r}{did_you_mean(name, known)}\ncases: {', '.join(sorted(known))}")
+    return known[name]
+
+
+def load_case(name: str | Path, overrides: Sequence[str] = (), backend: str | None = None) -> LoadedCase:
+    """`backend` fills in each side that names none."""
+    path = find_case(str(name))
+    # The round trip undoes YAML aliases, through which an override of one side would reach the other.
+    raw = json.loads(json.dumps(_string_keys(read_yaml_mapping(path)), default=str))
+    _anchor_paths(raw, path.parent)
+    for override in overrides:
+        _apply(raw, override)
+    _anchor_paths(raw, Path.cwd())
+    case = validate(Case, raw, f"{path} with --set" if overrides else path)
+    return LoadedCase(path, _fill_backends(case, backend, path), tuple(overrides))
+
+
+def _string_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _string_keys(item) for key, item in value.items()}
+    return [_string_keys(item) for item in value] if isinstance(value, list) else value
+
+
+def _apply(raw: dict[str, Any], override: str) -> None:
+    dotted, equals, text = override.partition("=")
+    *parents, leaf = keys = dotted.strip().split(".")
+    if not equals or not all(keys):
+        raise AlignError(f"--set {override}: expected KEY=VALUE, such as train.steps=2")
+    sides = raw.get("sides")
+    if len(keys) > 1 and keys[0] == "sides" and isinstance(sides, dict) and keys[1] not in sides:
+        raise AlignError(f"--set {override}: the case has no side {keys[1]!r}; its sides are {', '.join(sides)}")
+    node = raw
+    for key in parents:
+        if node.get(key) is None:
+            node[key] = {}
+        node = node[key]
+        if not isinstance(node, dict):
+            raise AlignError(f"--set {override}: {key} holds a value, not further keys")
+    # A file name is text even when it holds a `#` or a `:`.
+    is_path = leaf in ("path", "patch", "python") and text not in ("", "null")
+    node[leaf] = text if is_path else _string_keys(parse_yaml(text, f"--set {override}"))
+
+
+def _anchor_paths(raw: dict[str, Any], base: Path) -> None:
+    """Make relative paths absolute. A model or interpreter that is not there may be a hub name or on the PATH."""
+    sides = list(raw["sides"].values()) if isinstance(raw.get("sides"), dict) else []
+    always = [(raw.get("data"), "path"), *((side, "patch") for side in sides)]
+    if_present = [(raw.get("model"), "path"), *((side, "python") for side in sides)]
+    for places, required in ((always, True), (if_present, False)):
+        for section, key in places:
+            if isinstance(section, dict) and isinstance(section.get(key), str):
+                path = base / Path(section[key]).expanduser()
+                if required or section[key].startswith(".") or os.path.exists(path):  # noqa: PTH110 (never raises)
+                    section[key] = str(path)
+
+
+def _fill_backends(case: Case, backend: str | None, path: Path) -> Case:
+    open_sides = [name for name, side in case.sides.items() if not side.backend and not side.command]
+    named = [side.backend for side in case.sides.values() if side.backend]
+    if backend and not open_sides and backend not in named:
+        raise AlignError(f"{path}: --backend {backend} contradicts the case, whose sides name {' and '.join(named)}")
+    if open_sides and not backend:
+        raise AlignError(f"{path}: side {open_sides[0]} names no backend; give it one, or pass --backend")
+    filled = {name: case.sides[name].model_copy(update={"backend": backend}) for name in open_sides}
+    return case.model_copy(update={"sides": case.sides | filled})

@@ -1,0 +1,1 @@
+"""The `align` command: one module a subcommand, each of which parses, calls and prints."""

@@ -1,0 +1,1 @@
+"""Measure, judge and explain the differences between two dumps. Nothing here knows a model."""

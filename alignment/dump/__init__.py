@@ -1,0 +1,1 @@
+"""The dump format, and readers for other tools' files."""

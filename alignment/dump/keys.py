@@ -1,0 +1,40 @@
+"""What identifies a tensor within a run."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+Phase = Literal["load", "forward", "backward", "update"]
+PHASES: tuple[Phase, ...] = ("load", "forward", "backward", "update")
+
+PHASE_OF_KIND: dict[str, Phase] = {
+    "batch": "load",  # token ids, labels and positions
+    "weight": "load",  # a parameter or buffer as the step finds it
+    "input": "forward",
+    "output": "forward",
+    "scores": "forward",  # what a top-k chose from, along the last axis
+    "choice": "forward",  # top-k indices along the last axis, compared as sets; -1 is an empty slot
+    "loss": "forward",
+    "output_grad": "backward",
+    "input_grad": "backward",
+    "grad": "backward",  # of a parameter: accumulated, reduced over ranks and normalised, but not clipped
+    "optimizer": "update",  # gradient norm, clip factor, learning rate
+    "updated": "update",  # a parameter after the step; its master copy where there is one
+}
+PARAMETER_KINDS = ("weight", "grad", "updated")
+SUMMARY_KINDS = ("loss", "optimizer")  # scalars, kept at every step whatever the filters say
+
+
+class Key(NamedTuple):
+    step: int  # from 1
+    micro: int | None  # the microbatch's place in the global batch, from 0; None for the step as a whole
+    kind: str
+    name: str
+
+    @property
+    def phase(self) -> Phase:
+        return PHASE_OF_KIND[self.kind]
+
+    def __str__(self) -> str:
+        micro = "" if self.micro is None else f", microbatch {self.micro}"
+        return f"{self.name} ({self.kind}, step {self.step}{micro})"

@@ -1,0 +1,179 @@
+"""A dump in memory: logical tensors, each assembled on demand from the pieces that ranks wrote."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from alignment.dump.dtypes import DTYPES, decode, is_float
+from alignment.dump.keys import Key
+from alignment.errors import AlignError
+
+Shape = tuple[int, ...]
+Slab = tuple[slice, ...]
+
+
+class Storage(Protocol):
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Stored elements `start` to `stop` in C order, as a flat array that callers do not modify."""
+
+
+@dataclass(slots=True)
+class FileStorage:
+    path: Path
+    offset: int
+    dtype: np.dtype
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        out = np.empty(stop - start, self.dtype)
+        pending, position = out.view(np.uint8), self.offset + start * self.dtype.itemsize
+        try:
+            file = os.open(self.path, os.O_RDONLY)
+            try:
+                while pending.size:
+                    count = os.preadv(file, [pending.data], position)
+                    if not count:
+                        raise AlignError(f"{self.path}: truncated: it ends inside a tensor")
+                    pending, position = pending[count:], position + count
+            finally:
+                os.close(file)
+        except OSError as error:
+            raise AlignError(f"{self.path}: {error.strerror}") from None
+        return out
+
+
+class ArrayStorage:
+    def __init__(self, raw: np.ndarray) -> None:
+        self._flat = raw.reshape(-1)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._flat[start:stop]
+
+
+@dataclass(slots=True)
+class Piece:
+    """One rank's box of a tensor. Pieces with different `summand` numbers add up."""
+
+    shape: Shape
+    offset: Shape
+    storage: Storage | None  # None when only a digest was kept
+    digest: str | None = None
+    finite: bool | None = None
+    rank: int = 0
+    summand: int = 0
+
+    @property
+    def box(self) -> Slab:
+        return tuple(slice(start, start + size) for start, size in zip(self.offset, self.shape, strict=True))
+
+
+@dataclass(slots=True)
+class Tensor:
+    key: Key
+    dtype: str
+    shape: Shape
+    pieces: list[Piece]  # for each summand, boxes that tile the shape exactly
+    native: str = ""  # the framework's own name
+    sequence_axes: Shape = ()
+    owner: str | None = None  # the module whose code produced it, where its name and kind would mislead
+    copies: list[tuple[Piece, Piece]] = field(default_factory=list)  # (piece in use, another rank's copy of it)
+    resolution: float = 0.0  # for a number that was printed rounded: one unit in its last digit
+
+    @classmethod
+    def of(cls, key: Key, raw: np.ndarray, dtype: str | None = None, **fields: Any) -> Tensor:
+        """A tensor held in memory. `raw` is stored elements: bit patterns when `dtype` is bf16 or fp8."""
+        dtype = dtype or raw.dtype.name
+        storage = ArrayStorage(np.asarray(raw, DTYPES[dtype].storage))
+        return cls(key, dtype, raw.shape, [Piece(raw.shape, (0,) * raw.ndim, storage)], **fields)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def has_values(self) -> bool:
+        return all(piece.storage is not None for piece in self.pieces)
+
+    @property
+    def digest(self) -> str | None:
+        """The digest of the whole, which exists only where one rank held all of it."""
+        return self.pieces[0].digest if len(self.pieces) == 1 else None
+
+    @property
+    def finite(self) -> bool | None:
+        """What the writer recorded; None where it did not say."""
+        flags = {piece.finite for piece in self.pieces}
+        return False if False in flags else None if None in flags else True
+
+    def part(self, piece: Piece) -> Tensor:
+        """One piece as a tensor of its own."""
+        alone = Piece(piece.shape, (0,) * len(piece.shape), piece.storage, piece.digest, piece.finite, piece.rank)
+        return Tensor(self.key, self.dtype, piece.shape, [alone], self.native, self.sequence_axes, self.owner)
+
+    def read(self, slab: Slab | None = None) -> np.ndarray:
+        """Decoded values of the whole tensor, or of one of `slabs(self.shape, ...)`."""
+        slab = slab or tuple(slice(0, size) for size in self.shape)
+        shape = tuple(axis.stop - axis.start for axis in slab)
+        if len(self.pieces) == 1:
+            return self._read_box(self.pieces[0], slab)
+        summed = any(piece.summand for piece in self.pieces)
+        plain = decode(np.zeros(0, DTYPES[self.dtype].storage), self.dtype).dtype
+        out = np.zeros(shape, np.float64 if summed and is_float(self.dtype) else plain)
+        for piece in self.pieces:
+            overlap = [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(slab, piece.box, strict=True)]
+            if all(axis.start < axis.stop for axis in overlap):
+                target = _shift(overlap, [axis.start for axis in slab])
+                values = self._read_box(piece, _shift(overlap, piece.offset))
+                out[target] = out[target] + values if summed else values
+        return out
+
+    def _read_box(self, piece: Piece, box: Slab) -> np.ndarray:
+        if piece.storage is None:
+            raise AlignError(f"{self.key}: only its digest was captured, not its values")
+        start = 0
+        for axis, size in zip(box, piece.shape, strict=True):
+            start = start * size + axis.start
+        shape = tuple(axis.stop - axis.start for axis in box)
+        return decode(piece.storage.read(start, start + math.prod(shape)), self.dtype).reshape(shape)
+
+
+def _shift(box: Sequence[slice], origin: Sequence[int]) -> Slab:
+    return tuple(slice(axis.start - zero, axis.stop - zero) for axis, zero in zip(box, origin, strict=True))
+
+
+def slabs(shape: Shape, elements: int) -> Iterator[Slab]:
+    """Cover `shape` in C order with boxes of at most `elements`.
+
+    Each is contiguous in the whole and therefore in every piece, so it costs one read a piece.
+    """
+    whole = tuple(slice(0, size) for size in shape)
+    if math.prod(shape) <= elements:
+        yield whole
+        return
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= elements)
+    rows = elements // math.prod(shape[axis + 1 :])
+    for prefix in itertools.product(*map(range, shape[:axis])):
+        for start in range(0, shape[axis], rows):
+            lead = (slice(i, i + 1) for i in prefix)
+            yield (*lead, slice(start, min(start + rows, shape[axis])), *whole[axis + 1 :])
+
+
+@dataclass
+class Dump:
+    path: Path
+    tensors: dict[Key, Tensor]  # in execution order
+    format: str = "dump"
+    # Provenance. Keys that comparing reads: `side`, `precision`, and `parallel` ({"tp": 2, ...}).
+    info: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # module name -> {"eps": 1e-5, ...}
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted({key.step for key in self.tensors})

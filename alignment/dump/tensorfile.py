@@ -1,0 +1,92 @@
+"""Safetensors files, streamed. The library can neither append nor locate a tensor's bytes without copying them."""
+
+from __future__ import annotations
+
+import json
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from alignment.dump.dtypes import BY_CODE, DTYPES
+from alignment.dump.model import FileStorage, Shape
+from alignment.errors import AlignError
+from alignment.files import parse_json
+
+MAX_HEADER_BYTES = 100_000_000  # the library's own limit
+
+
+class Entry(NamedTuple):
+    dtype: str
+    shape: Shape
+    storage: FileStorage
+
+
+class TensorFileWriter:
+    """Appends tensors behind a reserved header. Until `close` the header is blank, so the file does not parse."""
+
+    def __init__(self, path: Path, header_bytes: int = 1 << 16) -> None:
+        self.path = path
+        self.data_bytes = 0
+        self._header_bytes = header_bytes
+        self._entries = ['"__metadata__":{"format":"pt"}']
+        self._used = len(self._entries[0]) + 2
+        self._file = path.open("xb")
+        self._file.seek(8 + header_bytes)
+
+    def has_room_for(self, name: str) -> bool:
+        return self._used + len(json.dumps(name)) + 512 <= self._header_bytes
+
+    def append(self, name: str, raw: np.ndarray, dtype: str) -> int:
+        """Write stored elements in C order, and return their position in the file."""
+        start = self.data_bytes
+        self._file.write(np.ascontiguousarray(raw, DTYPES[dtype].storage).reshape(-1).view(np.uint8).data)
+        self.data_bytes += raw.size * DTYPES[dtype].storage.itemsize
+        entry = {"dtype": DTYPES[dtype].code, "shape": raw.shape, "data_offsets": [start, self.data_bytes]}
+        self._entries.append(f"{json.dumps(name)}:{json.dumps(entry, separators=(',', ':'))}")
+        self._used += len(self._entries[-1]) + 1
+        return 8 + self._header_bytes + start
+
+    def close(self) -> None:
+        with self._file:
+            if self._used > self._header_bytes:
+                raise AlignError(f"{self.path}: the tensors' names overflow the {self._header_bytes:,}-byte header")
+            header = ("{" + ",".join(self._entries) + "}").encode().ljust(self._header_bytes)
+            self._file.seek(0)
+            self._file.write(self._header_bytes.to_bytes(8, "little") + header)
+
+
+def read_header(path: Path) -> dict[str, Entry]:
+    """Where each tensor lies, in file order, having checked that the tensors fill the file exactly."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > MAX_HEADER_BYTES:
+                raise AlignError(f"{path}: its header claims {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
+            if 8 + length > size:
+                raise AlignError(f"{path}: truncated: it ends inside its header")
+            header = parse_json(file.read(length).decode(errors="replace"), f"{path}: safetensors header")
+    except OSError as error:
+        raise AlignError(f"{path}: {error.strerror}") from None
+    entries, end = {}, 0
+    try:
+        header.pop("__metadata__", None)
+        for name, item in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):
+            if item["dtype"] not in BY_CODE:
+                raise AlignError(f"{path}: {name} has the unsupported dtype {item['dtype']}")
+            dtype, shape = BY_CODE[item["dtype"]], tuple(item["shape"])
+            storage = DTYPES[dtype].storage
+            if not all(type(n) is int and n >= 0 for n in shape):
+                raise ValueError(shape)
+            start, end = end, end + math.prod(shape) * storage.itemsize
+            if item["data_offsets"] != [start, end]:
+                raise AlignError(f"{path}: the offsets of {name} do not match its shape and its neighbours")
+            entries[name] = Entry(dtype, shape, FileStorage(path, 8 + length + start, storage))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise AlignError(f"{path}: malformed safetensors header") from None
+    if 8 + length + end != size:
+        problem = "truncated" if size < 8 + length + end else "has trailing bytes"
+        raise AlignError(f"{path}: {problem}: {size:,} bytes where its header describes {8 + length + end:,}")
+    return entries

@@ -1,0 +1,169 @@
+"""One rank's part of a dump, streamed to disk by a background thread."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import queue
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from alignment.dump import layout
+from alignment.dump.digest import digest_of
+from alignment.dump.dtypes import all_finite
+from alignment.dump.keys import SUMMARY_KINDS, Key
+from alignment.dump.model import Shape
+from alignment.dump.tensorfile import TensorFileWriter
+from alignment.errors import AlignError
+from alignment.files import write_atomic
+
+QUEUE_BYTES = 64 << 20
+QUEUE_TENSORS = 1024
+FILE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a rank's piece lies in the logical tensor."""
+
+    whole: Shape
+    offset: Shape
+    summand: int = 0
+    summands: int = 1
+
+
+@dataclass(frozen=True)
+class Label:
+    key: Key
+    dtype: str
+    native: str = ""
+    place: Place | None = None  # None: the rank holds the whole tensor
+    sequence_axes: Shape = ()
+    owner: str | None = None
+
+
+class DumpWriter:
+    """The manifest is written by `finish` and by nothing else, so a dump that was cut off has none.
+
+    `run` must be equal on all ranks of one run. `stage` is the rank's pipeline stage, which orders its tensors.
+    """
+
+    def __init__(
+        self,
+        directory: Path,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        stage: int = 0,
+        run: str = "",
+        digests_only: bool = False,
+    ) -> None:
+        self.directory, self.rank, self.digests_only = directory, rank, digests_only
+        self._identity = {"rank": rank, "world_size": world_size, "stage": stage, "run": run}
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+            self._index = (directory / layout.index_name(rank)).open("xb")
+        except FileExistsError:
+            raise AlignError(f"{directory}: already holds a dump or is a file; choose a new directory") from None
+        except OSError as error:
+            raise AlignError(f"{directory}: cannot write: {error.strerror}") from None
+        self._index_hash = hashlib.sha256()
+        self._count = 0
+        self._files: list[TensorFileWriter] = []
+        self._queue: queue.Queue[tuple[Label, Shape, np.ndarray | tuple[str, bool]] | None] = queue.Queue(QUEUE_TENSORS)
+        self._queued_bytes = 0
+        self._failure: Exception | None = None
+        self._thread = threading.Thread(target=self._drain, name="align-dump-writer", daemon=True)
+        self._thread.start()
+
+    def add(self, label: Label, raw: np.ndarray) -> None:
+        """Record stored elements. The caller may change `raw` as soon as this returns."""
+        if self.digests_only and label.key.kind not in SUMMARY_KINDS:
+            self.add_digest(label, raw.shape, digest_of([raw], label.dtype, raw.shape), all_finite(raw, label.dtype))
+            return
+        if self._queued_bytes + raw.nbytes > QUEUE_BYTES:
+            self._queue.join()
+            self._queued_bytes = 0
+        self._raise_failure()
+        self._queued_bytes += raw.nbytes
+        self._queue.put((label, raw.shape, np.array(raw, order="C")))
+
+    def add_digest(self, label: Label, shape: Shape, digest: str, finite: bool) -> None:
+        self._raise_failure()
+        self._queue.put((label, shape, (digest, finite)))
+
+    def finish(self, info: dict[str, Any], settings: dict[str, dict[str, Any]] | None = None) -> None:
+        self.abandon()
+        self._raise_failure()
+        stats = [(file.path.name, file.path.stat()) for file in self._files]
+        manifest = {
+            "format": layout.FORMAT,
+            "version": layout.VERSION,
+            **self._identity,
+            "records": self._count,
+            "index_sha256": self._index_hash.hexdigest(),
+            "files": [{"name": name, "bytes": stat.st_size, "mtime_ns": stat.st_mtime_ns} for name, stat in stats],
+            "info": info,
+            "settings": settings or {},
+        }
+        write_atomic(self.directory / layout.manifest_name(self.rank), json.dumps(manifest, indent=1, default=str))
+
+    def abandon(self) -> None:
+        """Close the files and leave the dump incomplete."""
+        if self._thread.is_alive():
+            self._queue.put(None)
+            self._thread.join()
+
+    def _raise_failure(self) -> None:
+        if isinstance(self._failure, OSError):
+            raise AlignError(f"{self.directory}: cannot write: {self._failure.strerror}")
+        if self._failure:
+            raise self._failure
+
+    def _drain(self) -> None:
+        while (item := self._queue.get()) is not None:
+            try:
+                if not self._failure:
+                    self._write(*item)
+            except Exception as error:  # the training thread raises it; draining goes on so that it never blocks
+                self._failure = error
+            self._queue.task_done()
+        for close in (self._index.close, *(file.close for file in self._files[-1:])):
+            try:
+                close()
+            except Exception as error:
+                self._failure = self._failure or error
+
+    def _write(self, label: Label, shape: Shape, content: np.ndarray | tuple[str, bool]) -> None:
+        record: dict[str, Any] = {**label.key._asdict(), "native": label.native, "dtype": label.dtype, "shape": shape}
+        if isinstance(content, tuple):
+            record["digest"], record["finite"] = content
+        else:
+            record["digest"] = digest_of([content], label.dtype, shape)
+            record["finite"] = all_finite(content, label.dtype)
+            name = "/".join(str(part) for part in (self._count, *label.key) if part is not None)
+            record["at"] = self._file_for(name).append(name, content, label.dtype)
+            record["file"] = len(self._files) - 1
+        optional = {
+            "place": label.place and vars(label.place),
+            "sequence_axes": label.sequence_axes,
+            "owner": label.owner,
+        }
+        record.update({name: value for name, value in optional.items() if value})
+        line = json.dumps(record, separators=(",", ":")).encode() + b"\n"
+        self._index.write(line)
+        self._index_hash.update(line)
+        self._count += 1
+
+    def _file_for(self, name: str) -> TensorFileWriter:
+        if self._files:
+            current = self._files[-1]
+            if current.data_bytes < FILE_BYTES and current.has_room_for(name):
+                return current
+            current.close()
+        self._files.append(TensorFileWriter(self.directory / layout.tensor_file_name(self.rank, len(self._files))))
+        return self._files[-1]

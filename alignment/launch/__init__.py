@@ -1,0 +1,1 @@
+"""Interpreters, environments and processes: everything between a job and its running ranks."""
