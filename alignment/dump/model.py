@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -79,7 +79,7 @@ class Tensor:
     key: Key
     dtype: str
     shape: Shape
-    pieces: list[Piece]  # for each summand, boxes that tile the shape exactly
+    pieces: list[Piece]  # for each summand, boxes that tile the shape exactly, or overhang it after `cropped`
     native: str = ""  # the framework's own name
     sequence_axes: Shape = ()
     owner: str | None = None  # the module whose code produced it, where its name and kind would mislead
@@ -107,6 +107,12 @@ class Tensor:
         return self.pieces[0].digest if len(self.pieces) == 1 else None
 
     @property
+    def digests(self) -> dict[tuple[int, Shape], str | None] | None:
+        """Each piece's digest by its summand and offset; None unless all have one."""
+        digests = {(piece.summand, piece.offset): piece.digest for piece in self.pieces}
+        return digests if all(digests.values()) else None
+
+    @property
     def finite(self) -> bool | None:
         """What the writer recorded; None where it did not say."""
         flags = {piece.finite for piece in self.pieces}
@@ -117,8 +123,13 @@ class Tensor:
         alone = Piece(piece.shape, (0,) * len(piece.shape), piece.storage, piece.digest, piece.finite, piece.rank)
         return Tensor(self.key, self.dtype, piece.shape, [alone], self.native, self.sequence_axes, self.owner)
 
+    def cropped(self, shape: Shape) -> Tensor:
+        """The leading corner of the tensor, to which the pieces' digests no longer apply."""
+        pieces = [replace(piece, digest=None) for piece in self.pieces]
+        return replace(self, shape=shape, pieces=pieces, copies=[])
+
     def read(self, slab: Slab | None = None) -> np.ndarray:
-        """Decoded values of the whole tensor, or of one of `slabs(self.shape, ...)`."""
+        """Decoded values of the whole tensor or of any box in it. `slabs` gives those that waste no reading."""
         slab = slab or tuple(slice(0, size) for size in self.shape)
         shape = tuple(axis.stop - axis.start for axis in slab)
         if len(self.pieces) == 1:
@@ -137,11 +148,16 @@ class Tensor:
     def _read_box(self, piece: Piece, box: Slab) -> np.ndarray:
         if piece.storage is None:
             raise AlignError(f"{self.key}: only its digest was captured, not its values")
-        start = 0
-        for axis, size in zip(box, piece.shape, strict=True):
-            start = start * size + axis.start
         shape = tuple(axis.stop - axis.start for axis in box)
-        return decode(piece.storage.read(start, start + math.prod(shape)), self.dtype).reshape(shape)
+        first = last = 0
+        for axis, size in zip(box, piece.shape, strict=True):
+            first, last = first * size + axis.start, last * size + axis.stop - 1
+        count = math.prod(shape)
+        raw = piece.storage.read(first, last + 1) if count else np.empty(0, DTYPES[self.dtype].storage)
+        if raw.size > count:  # the box is not contiguous in the piece
+            strides = [raw.strides[0] * math.prod(piece.shape[axis + 1 :]) for axis in range(len(shape))]
+            raw = np.lib.stride_tricks.as_strided(raw, shape, strides).copy()
+        return decode(raw, self.dtype).reshape(shape)
 
 
 def _shift(box: Sequence[slice], origin: Sequence[int]) -> Slab:

@@ -1,0 +1,189 @@
+"""How far apart two tensors are: numbers only, in one pass over cache-sized slabs."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import NamedTuple
+
+import numpy as np
+
+from alignment.dump.model import Shape, Slab, Tensor, slabs
+
+SLAB_ELEMENTS = 1 << 17
+SLABS_PER_TASK = 32
+MAX_THREADS = 16  # memory bandwidth and the interpreter lock give out before this
+_DOT_ELEMENTS = 4096  # short enough that float32 sums stay accurate and that BLAS starts no threads of its own
+# Squares of magnitudes in these ranges neither overflow nor underflow when they are summed.
+_SAFE_RANGE = {np.dtype(np.float32): (1e-15, 1e15), np.dtype(np.float64): (1e-140, 1e140)}
+
+
+@dataclass(frozen=True, slots=True)
+class Distance:
+    """With a NaN or Inf on either side, every distance is NaN and `worst_index` is the first such element."""
+
+    rel_l2: float = 0.0  # |a - b| / |reference|; inf where only the reference is all zero
+    rel_max: float = 0.0  # max|a - b| / max|reference|
+    worst_index: Shape | None = None  # None when the values are equal
+    identical: bool = False  # the same dtype and the same bits
+    nonfinite: tuple[int, int] = (0, 0)  # elements of the reference, and of the other
+    abs_max: float = 0.0  # max|a - b|; zero exactly when the values are equal
+
+
+class _Size(NamedTuple):
+    """Decimal has the exponent range that squares of float64 need."""
+
+    peak: Decimal = Decimal(0)
+    squares: Decimal = Decimal(0)
+
+    def joined(self, other: _Size) -> _Size:
+        return _Size(max(self.peak, other.peak), self.squares + other.squares)
+
+
+class _Tally(NamedTuple):
+    """What is known of a run of consecutive elements."""
+
+    count: int = 0
+    reference: _Size = _Size()
+    gap: _Size = _Size()
+    worst: int = 0  # counted from the start of the run
+    same_bits: bool = True
+    nonfinite: tuple[int, int] = (0, 0)
+
+    def then(self, later: _Tally) -> _Tally:
+        worse = not any(self.nonfinite) and (any(later.nonfinite) or later.gap.peak > self.gap.peak)
+        return _Tally(
+            self.count + later.count,
+            self.reference.joined(later.reference),
+            self.gap.joined(later.gap),
+            self.count + later.worst if worse else self.worst,
+            self.same_bits and later.same_bits,
+            (self.nonfinite[0] + later.nonfinite[0], self.nonfinite[1] + later.nonfinite[1]),
+        )
+
+
+def measure(reference: Tensor, other: Tensor) -> Distance:
+    """The distance between tensors of equal shape and any two dtypes."""
+    return measure_all([(reference, other)])[0]
+
+
+def measure_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Distance]:
+    """`measure` for each pair, on all cores. A pair that `known_identical` vouches for is not read."""
+    distances = [Distance(identical=True)] * len(pairs)
+    large = []
+    for number, (a, b) in enumerate(pairs):
+        if a.shape != b.shape:
+            raise ValueError(f"{a.key}: shapes {a.shape} and {b.shape} have no distance")
+        if known_identical(a, b):
+            continue
+        if a.size > SLAB_ELEMENTS // 2:
+            large.append(number)
+        else:  # threads would only queue for the interpreter lock
+            distances[number] = _distance(a, b, _tally(a.read(), b.read()))
+    tallies = dict.fromkeys(large, _Tally())
+    tasks = [(n, box) for n in large for box in slabs(pairs[n][0].shape, SLAB_ELEMENTS * SLABS_PER_TASK)]
+    with ThreadPoolExecutor(min(_cores(), MAX_THREADS)) as pool:
+        for (number, _), tally in zip(tasks, pool.map(lambda t: _tally_box(*pairs[t[0]], t[1]), tasks), strict=True):
+            tallies[number] = tallies[number].then(tally)
+    for number, tally in tallies.items():
+        distances[number] = _distance(*pairs[number], tally)
+    return distances
+
+
+def known_identical(a: Tensor, b: Tensor) -> bool:
+    """Whether the digests show equal bits, piece by piece, and the writers saw no NaN or Inf."""
+    digests = a.digests
+    return digests is not None and digests == b.digests and a.dtype == b.dtype and bool(a.finite and b.finite)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _distance(a: Tensor, b: Tensor, tally: _Tally) -> Distance:
+    identical = tally.same_bits and a.dtype == b.dtype
+    if not tally.gap.peak and not any(tally.nonfinite):
+        return Distance(identical=identical)
+    worst = tuple(map(int, np.unravel_index(tally.worst, a.shape)))
+    if any(tally.nonfinite):
+        return Distance(math.nan, math.nan, worst, identical, tally.nonfinite, math.nan)
+    rel_l2 = rel_max = math.inf
+    if tally.reference.peak:
+        rel_l2 = float((tally.gap.squares / tally.reference.squares).sqrt())
+        rel_max = float(tally.gap.peak / tally.reference.peak)
+    return Distance(rel_l2, rel_max, worst, abs_max=float(tally.gap.peak))
+
+
+def _slabs_within(box: Slab) -> Iterator[Slab]:
+    for slab in slabs(tuple(axis.stop - axis.start for axis in box), SLAB_ELEMENTS):
+        yield tuple(slice(o.start + i.start, o.start + i.stop) for o, i in zip(box, slab, strict=True))
+
+
+def _tally_box(a: Tensor, b: Tensor, box: Slab) -> _Tally:
+    tally = _Tally()
+    for slab in _slabs_within(box):
+        tally = tally.then(_tally(a.read(slab), b.read(slab)))
+    return tally
+
+
+def _tally(a: np.ndarray, b: np.ndarray) -> _Tally:
+    a, b = a.reshape(-1), b.reshape(-1)
+    if not a.size:
+        return _Tally()
+    with np.errstate(all="ignore"):
+        if a.dtype.kind == b.dtype.kind == "f":
+            # The difference of close floats is exact, and that of distant ones is off by one rounding at most.
+            dtype = np.float64 if 8 in (a.itemsize, b.itemsize) else np.float32
+            a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
+            gap = b - a
+        else:
+            (a, a_low), (b, b_low) = _split(a), _split(b)
+            gap, a, b = (b - a) + (b_low - a_low), a + a_low, b + b_low
+        worst = int(np.abs(gap, out=gap).argmax())
+        peak = float(gap[worst])
+        if not math.isfinite(peak):
+            return _tally_extremes(a, b)
+        reference = _size(a, float(max(a.max(), -a.min())))
+        return _Tally(a.size, reference, _size(gap, peak), worst, not peak and _same_bits(a, b))
+
+
+def _tally_extremes(a: np.ndarray, b: np.ndarray) -> _Tally:
+    """For a NaN or an Inf, or else a difference that overflows."""
+    bad_a, bad_b = ~np.isfinite(a), ~np.isfinite(b)
+    counts = int(np.count_nonzero(bad_a)), int(np.count_nonzero(bad_b))
+    if any(counts):
+        return _Tally(a.size, worst=int((bad_a | bad_b).argmax()), same_bits=_same_bits(a, b), nonfinite=counts)
+    half = _tally(a / 2, b / 2)
+    reference, gap = (_Size(size.peak * 2, size.squares * 4) for size in (half.reference, half.gap))
+    return half._replace(reference=reference, gap=gap)
+
+
+def _split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
+    """Two float64 terms whose exact sum is `values`: one alone cannot hold a 64-bit integer."""
+    if values.dtype.kind in "iu" and values.itemsize == 8:
+        low = values & 0xFFFF_FFFF
+        return (values - low).astype(np.float64), low.astype(np.float64)
+    return values.astype(np.float64), -0.0  # adding -0.0 keeps the sign of a zero
+
+
+def _size(values: np.ndarray, peak: float) -> _Size:
+    low, high = _SAFE_RANGE[values.dtype]
+    exact = Decimal(peak)
+    if low <= peak <= high:
+        return _Size(exact, Decimal(_sum_of_squares(values)))
+    return _Size(exact, Decimal(_sum_of_squares(values / peak)) * exact * exact) if peak else _Size()
+
+
+def _sum_of_squares(values: np.ndarray) -> float:
+    whole = values.size - values.size % _DOT_ELEMENTS
+    rows, rest = values[:whole].reshape(-1, _DOT_ELEMENTS), values[whole:]
+    return (sum(np.vecdot(rows, rows).tolist()) if whole else 0.0) + (float(rest @ rest) if rest.size else 0.0)
+
+
+def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    bits = f"u{a.itemsize}"
+    return bool((a.view(bits) == b.view(bits)).all())
