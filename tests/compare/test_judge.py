@@ -95,7 +95,7 @@ def test_choices_are_sets():
     ours = choice([[1, 2], [3, -1], [5, 6]])
     assert row(ours, choice([[2, 1], [-1, 3], [5, 6]])).status == "bitwise"
     found = row(ours, choice([[2, 1], [3, 4], [6, 7]]))
-    assert (found.status, found.problem, found.worst_index) == ("diverged", "choice", (1, 0))
+    assert (found.status, found.problem, found.worst_index) == ("diverged", "choice", (1,))
     assert found.detail == "2 of 3 rows differ; the first has [-1] on torch, [4] on paddle"
 
 
