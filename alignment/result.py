@@ -19,6 +19,7 @@ from alignment.validation import validate
 VERSION = 1
 RESULT_FILE = "result.json"
 ROWS_FILE = "tensors.jsonl"
+REPORT_FILE = "report.html"
 
 Gate = Literal["rounding", "bitwise"]
 Verdict = Literal["bitwise", "rounding", "diverged", "error"]

@@ -1,0 +1,158 @@
+"""From differing tensors to the code that made them differ, by dotted names alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from alignment.dump.keys import Key
+from alignment.dump.model import Dump, Tensor
+from alignment.result import Row
+
+ROOT = "model"
+BATCH = "batch"
+OPTIMIZER = "optimizer"
+_OWN_KINDS = ("output", "input_grad", "scores", "choice")  # what a module's own code produces
+_PARENT_KINDS = ("input", "output_grad")  # what the code around it produces
+# An update that goes wrong in more modules than this is the optimizer's fault, not theirs.
+_FEW_MODULES = 3
+
+
+@dataclass
+class Origin:
+    module: str
+    rows: list[Row] = field(default_factory=list)  # in execution order
+
+
+class ModuleTree:
+    """The modules that are tapped in both dumps."""
+
+    def __init__(self, reference: Dump, other: Dump) -> None:
+        self.reference, self.other = reference, other
+        shared = [tensor for key, tensor in reference.tensors.items() if key in other.tensors]
+        self._modules = {t.key.name for t in shared if t.key.kind in _OWN_KINDS and not t.owner}
+        self.with_input = {t.key.name for t in shared if t.key.kind == "input"}
+
+    def tensor(self, key: Key) -> Tensor:
+        return self.reference.tensors.get(key) or self.other.tensors[key]
+
+    def enclosing(self, name: str) -> str | None:
+        while name := name.rpartition(".")[0]:
+            if name in self._modules:
+                return name
+        return None
+
+    def holder(self, parameter: str) -> str:
+        return self.enclosing(parameter) or parameter.rpartition(".")[0] or parameter
+
+    def owner(self, key: Key) -> str:
+        """The module whose own code turned the tensors before this one into it."""
+        if stated := self.tensor(key).owner:
+            return stated
+        if key.kind in _OWN_KINDS:
+            return key.name
+        if key.kind in _PARENT_KINDS:
+            return self.enclosing(key.name) or ROOT
+        if key.kind == "loss":
+            return self.enclosing(key.name) or key.name
+        return BATCH if key.kind == "batch" else OPTIMIZER if key.phase == "update" else self.holder(key.name)
+
+
+def group(rows: Iterable[Row], owners: Iterable[str]) -> list[Origin]:
+    origins: dict[str, Origin] = {}
+    for row, owner in zip(rows, owners, strict=True):
+        origins.setdefault(owner, Origin(owner)).rows.append(row)
+    return list(origins.values())
+
+
+def locate(tree: ModuleTree, differing: Sequence[Row]) -> list[Origin]:
+    """The independent origins among the differing rows of an isolated run.
+
+    Each row starts with its owner. The steps that follow reassign the rows which isolation cannot cut loose.
+    """
+    rows = _while_isolated(tree, differing)
+    owners = {row.key: tree.owner(row.key) for row in rows}
+    for reassign in (_nonfinite, _absent, _updates, _all_gradients, _unseen_inputs, _loss_terms, _one_native_module):
+        reassign(tree, rows, owners)
+    return group(rows, owners.values())
+
+
+def _while_isolated(tree: ModuleTree, rows: Sequence[Row]) -> list[Row]:
+    """Nothing can be passed on from a tensor of another shape, or from a reference whose ranks have drifted apart."""
+    for position, row in enumerate(rows):
+        if row.problem in ("shape", "length"):
+            return list(rows[: position + 1])
+        copies = tree.reference.tensors[row.key].copies if row.problem == "copies" else ()
+        if any(a.digest != b.digest for a, b in copies):
+            step, phase = row.key.step, row.key.phase
+            same = [later for later in rows[position:] if (later.key.step, later.key.phase) == (step, phase)]
+            return [*rows[:position], *(same if row.key.kind == "grad" else same[:1])]
+    return list(rows)
+
+
+def _nonfinite(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
+    """The reference's own NaN is not passed on, and spreads through the reference."""
+    spread = [row.key for row in rows if row.problem == "nonfinite" and tree.tensor(row.key).finite is False]
+    owners.update({key: owners[spread[0]] for key in spread})
+
+
+def _absent(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
+    """Behind a cut in the graph no gradient arrives, and a layer that one side lacks has no tensors at all."""
+    absent = [row.key for row in rows if row.status == "missing"]
+    lacking = [key for key in absent if key.phase != "backward"]
+    if lacking:
+        owners.update({key: owners[lacking[0]] for key in absent})
+        return
+    cuts: list[str] = []
+    starved: dict[str, str] = {}
+    for key in absent:
+        cut = next((name for name in cuts if name == ROOT or f"{key.name}.".startswith(f"{name}.")), None)
+        if cut is None:
+            cuts.append(cut := owners[key])
+        owners[key] = starved[key.name] = cut
+    owners.update({key: starved[owner] for key, owner in owners.items() if key.kind == "grad" and owner in starved})
+
+
+def _updates(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
+    updates = [key for key, owner in owners.items() if owner == OPTIMIZER]
+    holders = {key: tree.holder(key.name) for key in updates}
+    if all(key.kind == "updated" for key in updates) and len(set(holders.values())) <= _FEW_MODULES:
+        owners.update(holders)
+
+
+def _all_gradients(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
+    """When most modules are wrong in nothing but their parameters' gradients, the fault is in what reduces them."""
+    explained = {owner for key, owner in owners.items() if key.kind != "grad"}
+    alone = [key for key, owner in owners.items() if key.kind == "grad" and owner not in explained]
+    holders = {tree.holder(key.name) for key in tree.reference.tensors if key.kind == "grad"}
+    if len({owners[key] for key in alone}) > max(_FEW_MODULES, 0.75 * len(holders)):
+        owners.update(dict.fromkeys(alone, ROOT))
+
+
+def _unseen_inputs(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
+    """A child without an input tap sends its wrong gradient straight into its parent's."""
+    children = {tree.enclosing(owner): owner for owner in reversed(owners.values()) if owner not in tree.with_input}
+    for key, owner in owners.items():
+        if key.kind == "input_grad" and owner in children:
+            owners[key] = children[owner]
+
+
+def _loss_terms(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
+    """A module's loss term may read untapped tensors of its parent, and so inherit the parent's fault."""
+    forward = {key: owner for key, owner in owners.items() if key.phase == "forward"}
+    wrong = {owner for key, owner in forward.items() if key.kind != "loss"}
+    parents = {owner: tree.enclosing(owner) for owner in forward.values() if owner not in wrong}
+    for key, owner in owners.items():
+        if (parent := parents.get(owner)) and parent in wrong:
+            owners[key] = parent
+
+
+def _one_native_module(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
+    """A module that is fused, or called twice, has several names in the dump and one on each side."""
+    first: dict[tuple[str, ...], str] = {}
+    same: dict[str, str] = {}
+    for key, owner in owners.items():
+        native = tuple(d.tensors[key].native for d in (tree.reference, tree.other) if key in d.tensors)
+        if key.kind in ("output", "grad") and all(native) and owner in (key.name, tree.holder(key.name)):
+            same.setdefault(owner, first.setdefault(native, owner))
+    owners.update({key: same.get(owner, owner) for key, owner in owners.items()})

@@ -1,0 +1,110 @@
+"""A result as plain text, for the terminal and for pytest."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from alignment.result import REPORT_FILE, Finding, Result
+
+_IN_FULL = 8
+_MOST_LINES = 60
+_BASELINE_WORDS = {"matches": "matches the baseline", "moved": "moved", "moved earlier": "moved before this point"}
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def render(result: Result) -> str:
+    blocks = [[_headline(result)]]
+    if result.error:
+        blocks.append(result.error.split("\n"))
+    blocks += _finding_blocks(result.findings)
+    blocks.append([f"accepted  {f.name}: {f.accepted} ({f.cause})" for f in result.accepted])
+    blocks.append(list(_footer(result)))
+    return _CONTROL.sub("?", "\n\n".join("\n".join(block) for block in blocks if block))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _headline(result: Result) -> str:
+    compared = count(result.compared, "tensor")
+    origins = [finding for finding in result.findings if finding.isolated and finding.cause_kind != "rounding"]
+    if result.verdict == "error":
+        word, summary = "ERROR", "could not compare"
+    elif result.verdict == "diverged" and origins:
+        word = "DIVERGED"
+        summary = f"{count(len(origins), 'origin')}; {result.differing:,} of {compared} differ at or after "
+        summary += "it" if len(origins) == 1 else "them"
+    elif result.verdict == "diverged":
+        word = "DIVERGED"
+        summary = f"{result.differing:,} of {compared} differ" if result.differing else "the sides agree with each other"
+    elif result.verdict == "bitwise":
+        word, summary = "ALIGNED", f"{compared} equal bit for bit"
+    else:
+        word = "ALIGNED" if result.passed else "NOT BITWISE"
+        summary = f"{compared} agree within rounding" + (", but for what the case accepts" if result.accepted else "")
+        if result.max_error and not result.accepted:
+            summary += f"; largest error {result.max_error:.1e}"
+    return "  ".join(part for part in (result.case, word, summary) if part)
+
+
+def _finding_blocks(findings: Sequence[Finding]) -> Iterator[list[str]]:
+    """The same fault in many layers is shown once, and what may only be a consequence gets a line."""
+    alike: dict[tuple[str, str, str], list[Finding]] = {}
+    brief: list[Finding] = []
+    for finding in findings:
+        pattern = (finding.phase, re.sub(r"\d+", "N", finding.name), finding.cause_kind)
+        in_full = finding.cause_kind != "rounding" and (finding.isolated or not alike)
+        if in_full and (pattern in alike or len(alike) < _IN_FULL):
+            alike.setdefault(pattern, []).append(finding)
+        else:
+            brief.append(finding)
+    for first, *others in alike.values():
+        yield [*_details(first), *(f"  also    {other.name}{_size(other)}" for other in others)]
+    lines = [_one_line(finding) for finding in brief[:_MOST_LINES]]
+    yield lines + ([f"and {len(brief) - len(lines):,} more; --json lists them"] if len(brief) > len(lines) else [])
+
+
+def _size(finding: Finding) -> str:
+    return "" if finding.rel_l2 is None else f" ({max(finding.rel_l2, finding.rel_max or 0):.1e})"
+
+
+def _one_line(finding: Finding) -> str:
+    nearer = f"; {finding.bits.nearer_truth} is nearer the truth" if finding.bits and finding.bits.nearer_truth else ""
+    return f"step {finding.step}  {finding.phase:8}  {finding.name}  {finding.cause}{nearer}"
+
+
+def _details(finding: Finding) -> Iterator[str]:
+    yield f"step {finding.step}  {finding.phase}  {finding.name}"
+    label = max([6, *map(len, finding.native)])
+    width = max([0, *map(len, finding.native.values())])
+    for side, native in finding.native.items():
+        status = _BASELINE_WORDS.get(finding.baseline.get(side, ""), "at fault" * (side in finding.sides_at_fault))
+        yield f"  {side:{label}}  {native:{width}}  {status}".rstrip()
+    if finding.tensor and (finding.tensor != finding.name or finding.kind != "output"):
+        micro = "" if finding.micro is None else f", microbatch {finding.micro}"
+        yield f"  {'seen in':{label}} {finding.tensor} ({finding.kind}{micro})"
+    if finding.rel_l2 is not None:
+        error = f"{max(finding.rel_l2, finding.rel_max or 0):.1e}" + " from identical inputs" * finding.isolated
+        limit = f" (limit {finding.limit:.2g})" if finding.limit else ""
+        worst = f"; worst at {finding.worst_index}" if finding.worst_index else ""
+        yield f"  {'error':{label}}  {error}{limit}{worst}"
+    yield f"  {'cause':{label}}  {finding.cause}"
+
+
+def _footer(result: Result) -> Iterator[str]:
+    for check in result.checks:
+        if check.detail:
+            yield f"{'ok' if check.passed else 'failed':8}  {check.detail}"
+    yield from (f"note      {note}" for note in result.notes)
+    yield from (f"untested  {warning}" for warning in result.untested)
+    if result.rerun:
+        state = result.gate_state
+        yield f"state     {state.state}" + (f": {'; '.join(state.blockers)}" if state.blockers else "")
+        if not result.passed:
+            yield f"rerun     {result.rerun}"
+    report = Path(result.directory, REPORT_FILE)
+    if result.directory and report.exists():
+        yield f"report    {report.relative_to(Path.cwd()) if report.is_relative_to(Path.cwd()) else report}"
