@@ -1,0 +1,58 @@
+"""Templates: HTML escapes everything by itself, and loads nothing from outside the file."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from alignment import __version__
+from alignment.files import write_atomic
+from alignment.report import wording
+
+TEMPLATES = Path(__file__).with_name("templates")
+
+
+def _plain(value: Any) -> str:
+    """A provenance value, which may be any JSON."""
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={_plain(item)}" for key, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(_plain, value))
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    script = (TEMPLATES / "table.js").read_text(encoding="utf-8")
+    environment.globals.update(
+        say=wording,
+        version=__version__,
+        style=(TEMPLATES / "style.css").read_text(encoding="utf-8"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    environment.filters.update(figure=wording.figure, counted=wording.count, plain=_plain)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return environment
+
+
+def write_text(path: Path, text: str) -> None:
+    # A name taken from a file system may hold bytes that are not Unicode.
+    write_atomic(path, text.encode(errors="backslashreplace"))
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    write_text(path, _environment().get_template(template).render(values))

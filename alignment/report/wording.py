@@ -1,0 +1,101 @@
+"""The words and figures that every format of a report shares."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+from alignment.errors import ExitStatus
+from alignment.result import Finding, Result
+
+Outcome = Literal["passed", "failed", "error"]
+
+
+def outcome(result: Result) -> Outcome:
+    """The colour of a result. The verdict alone does not say: `rounding` fails the bitwise gate."""
+    if result.exit_status == ExitStatus.DIVERGED:
+        return "failed"
+    return "passed" if result.passed and result.compared > 0 else "error"
+
+
+def figure(value: float | None) -> str:
+    """An error or a limit, to two digits."""
+    if value is None:
+        return "not measured"
+    if math.isnan(value):
+        return "NaN"
+    return f"{value:.1e}".replace(".0e", "e") if value else "0"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def verdict_word(result: Result) -> str:
+    match outcome(result):
+        case "error":
+            return "Error"
+        case "failed":
+            return "Not bitwise" if result.verdict == "rounding" and result.gate == "bitwise" else "Diverged"
+        case "passed":
+            return "Bitwise equal" if result.verdict == "bitwise" else "Aligned"
+
+
+def headline(result: Result) -> str:
+    """One sentence to stand beside the verdict."""
+    if outcome(result) == "error":
+        return "The sides could not be compared."
+    compared = count(result.compared, "tensor" if result.evidence in ("tensors", "digests") else "value")
+    if result.passed:
+        but = f", but for {count(len(result.accepted), 'accepted difference')}" if result.accepted else ""
+        if result.verdict == "bitwise":
+            return f"{compared} compared: every bit is equal{but}."
+        largest = "" if result.max_error is None else f" The largest error is {figure(result.max_error)}."
+        return f"{compared} compared: equal to within rounding{but}.{largest}"
+    if result.verdict == "rounding" and result.gate == "bitwise":
+        return f"{compared} compared: equal to within rounding, but the gate asks for equal bits."
+    noun = "origin" if all(finding.isolated for finding in result.findings) else "finding"
+    found = f"{count(len(result.findings), noun)}; " if result.findings else ""
+    if not result.differing:
+        return f"{found}{compared} compared."
+    return f"{found}{result.differing:,} of {compared} differ{'s' if result.differing == 1 else ''}."
+
+
+def measurement(finding: Finding) -> str:
+    """How large a finding is, or nothing when it is not a matter of distance."""
+    sizes = [
+        f"{label} {figure(value)}"
+        for label, value in (("relative L2", finding.rel_l2), ("relative max", finding.rel_max))
+        if value is not None
+    ]
+    if not sizes:
+        return ""
+    source = " from identical inputs" if finding.isolated else ""
+    limit = "" if finding.limit is None else f" (limit {figure(finding.limit)})"
+    worst = f"; worst at {finding.worst_index}" if finding.worst_index else ""
+    return f"{', '.join(sizes)}{source}{limit}{worst}"
+
+
+def unequal_bits(finding: Finding) -> str:
+    if not (bits := finding.bits):
+        return ""
+    nearer = f"; {bits.nearer_truth} is nearer the float64 result" if bits.nearer_truth else ""
+    return f"{bits.elements:,} of {count(bits.of, 'element')} unequal, by at most {bits.max_ulps:,.6g} ULP{nearer}"
+
+
+def standing(finding: Finding, side: str) -> str:
+    """What the evidence says about one side of a finding."""
+    state = finding.baseline.get(side, "")
+    if state == "matches":
+        state = "matches the baseline"
+    if side in finding.sides_at_fault and state != "moved":
+        return f"{state}, at fault".removeprefix(", ")
+    return state
+
+
+def sides_of(finding: Finding) -> list[str]:
+    return list(dict.fromkeys([*finding.native, *finding.baseline, *finding.sides_at_fault]))
+
+
+def blamed(finding: Finding) -> list[str]:
+    return finding.sides_at_fault or [side for side, state in finding.baseline.items() if state == "moved"]
