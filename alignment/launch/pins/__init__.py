@@ -1,0 +1,1 @@
+"""Environments from pinned sources, and whether a result came from exactly those."""
