@@ -1,0 +1,99 @@
+"""PaDiff's dumps: `step_N/rank_R/report.json`, a tree of layers whose tensors lie in .npy files beside it."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from alignment.dump.keys import Key
+from alignment.dump.model import Dump, Tensor
+from alignment.dump.readers.arrays import dump_of
+from alignment.dump.readers.logs import natural_order, text_head_of
+from alignment.dump.readers.npy import read_npy
+from alignment.dump.readers.options import ReadOptions
+from alignment.errors import AlignError
+from alignment.files import read_json_object
+
+REPORT = "report.json"
+_UNREAD = ("params.json", "weights.json", "grads.json")
+
+
+def _numbered(folder: Path, word: str) -> list[tuple[int, Path]]:
+    """The subfolders `word_N` with their numbers; failing those, the folder itself as number 0."""
+    found = [path for path in folder.glob(f"{word}_*") if re.fullmatch(rf"{word}_[0-9]+", path.name) and path.is_dir()]
+    return [(int(path.name[len(word) + 1 :]), path) for path in sorted(found, key=natural_order)] or [(0, folder)]
+
+
+def _reports(path: Path) -> list[tuple[int, int, Path]]:
+    """Step, rank and file. PaDiff counts steps from 0."""
+    if not path.is_dir():
+        return [(1, 0, path)]
+    steps = _numbered(path, "step")
+    return [(step + 1, rank, inner / REPORT) for step, outer in steps for rank, inner in _numbered(outer, "rank")]
+
+
+def recognise(path: Path) -> bool:
+    heads = (text_head_of(report) for _, _, report in _reports(path) if report.is_file())
+    return any(head.startswith("{") and '"tree"' in head for head in heads)
+
+
+def read(path: Path, options: ReadOptions) -> Dump:
+    reports = _reports(path)
+    dump = dump_of(path, (tensor for report in reports for tensor in _report_tensors(*report)))
+    if unread := [name for name in _UNREAD if reports[0][2].with_name(name).exists()]:
+        dump.info["notes"].append(f"{path}: the parameters in {' and '.join(unread)} are not compared")
+    return dump
+
+
+def _report_tensors(step: int, rank: int, report: Path) -> list[Tensor]:
+    forward: list[Tensor] = []
+    backward: list[Tensor] = []
+    calls: Counter[str] = Counter()
+    try:
+        tree = read_json_object(report)["tree"]
+        for name, node in _walk(tree if isinstance(tree, list) else [tree], "model"):
+            calls[name] += 1
+            call = name if calls[name] == 1 else f"{name}#{calls[name]}"
+            for field, kind, tensors in (("fwd_outputs", "output", forward), ("bwd_grads", "input_grad", backward)):
+                for index, entry in enumerate(node[field]):
+                    label = call + (f":{index}" if index else "") + (f".rank{rank}" if rank else "")
+                    tensors.append(_load(Key(step, None, kind, label), entry, node.get("route") or name, report))
+    except (AttributeError, KeyError, TypeError) as error:
+        raise AlignError(f"{report}: not a PaDiff report ({type(error).__name__}: {error})") from None
+    if not forward:
+        raise AlignError(f"{report}: lists no outputs")
+    return forward + backward[::-1]
+
+
+def _walk(nodes: list[dict[str, Any]], parent: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Layers in the order in which they finish. A route starts with the model's class, which differs between sides."""
+    for node in nodes:
+        if route := node.get("route"):
+            name = "model" + "".join(route.partition(".")[1:])
+        else:  # a call of a function, such as paddle.nn.functional.relu
+            name = f"{parent}.{node.get('name', 'call').rpartition('.')[2]}"
+        yield from _walk(node.get("children", []), name)
+        yield name, node
+
+
+def _load(key: Key, entry: str | dict[str, Any], native: str, report: Path) -> Tensor:
+    written, dtype = (entry, "") if isinstance(entry, str) else (entry["path"], entry.get("dtype", ""))
+    (tensor,) = read_npy(_locate(written, report), key.name)
+    # Paddle's .numpy() gives bf16 as its bit patterns.
+    bits = tensor.dtype == "uint16" and "bfloat16" in dtype
+    return dataclasses.replace(tensor, key=key, native=native, dtype="bfloat16" if bits else tensor.dtype)
+
+
+def _locate(written: str, report: Path) -> Path:
+    """The file under the report's own folder. Where the writer put it, a later run may since have left its own."""
+    parts = re.split(r"[/\\]", written)
+    for start in reversed(range(len(parts))):
+        if parts[start] in ("..", "") or "\0" in parts[start]:
+            break
+        if (file := report.parent.joinpath(*parts[start:])).is_file():
+            return file
+    raise AlignError(f"{report}: {'/'.join(parts[-2:])} is missing from its folder")
