@@ -135,7 +135,8 @@ def _nonfinite_hashes(size: int) -> frozenset[str]:
 
 def _per_token(key: Key, record: Record) -> Tensor:
     shape = record.shape
-    finite = False if record.md5 in _nonfinite_hashes(math.prod(shape)) else None
+    # A hash shows NaN only where every token has it. The final_loss beside it shows the rest.
+    finite = record.md5 not in _nonfinite_hashes(math.prod(shape))
     piece = Piece(shape, (0,) * len(shape), None, f"md5:{record.md5}", finite)
     return Tensor(key, "float32", shape, [piece], key.name, sequence_axes=(1,) if len(shape) == 2 else ())
 

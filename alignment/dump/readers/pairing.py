@@ -7,10 +7,8 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from alignment.dump.keys import Key
-from alignment.dump.model import Dump, Tensor
+from alignment.dump.model import Dump
 from alignment.dump.readers.anchor_pairs import pair_anchors
 from alignment.dump.readers.formats import Content, Source, sources_at
 from alignment.dump.readers.options import ReadOptions
@@ -26,8 +24,6 @@ def open_pair(a: Path, b: Path, options: ReadOptions | None = None) -> tuple[Dum
     first = chosen[0].read(options)
     second = chosen[1].read(dataclasses.replace(options, order_a=options.order_b))
     notes = first.info["notes"]
-    if first.path.samefile(second.path):
-        notes.append(f"both sides are {first.path}, which was compared with itself")
     for source, sources in zip(chosen, found, strict=True):
         others = [other.format.name for other in sources if other != source]
         if others and source.format.content is not Content.RUN:
@@ -71,16 +67,8 @@ def _narrow_to_losses(a: Dump, b: Dump) -> None:
                 f"only {' and '.join(sorted(common, reverse=True))} could be compared:"
                 f" the other side cannot match {left_out:,} more entries of {dump.path}"
             )
-        dump.tensors = {key: _as_number(tensor) for key, tensor in dump.tensors.items()}
-        dump.info["evidence"] = "rounded" if any(t.resolution for t in dump.tensors.values()) else "numbers"
-
-
-def _as_number(tensor: Tensor) -> Tensor:
-    """Text does not say a number's dtype, so dtypes must not count as a difference."""
-    value = np.asarray(tensor.read(), np.float64)
-    return Tensor.of(
-        tensor.key, value.reshape(()) if value.size == 1 else value, native=tensor.native, resolution=tensor.resolution
-    )
+        if dump.info["evidence"] == "digests":  # a dump keeps the values of these whatever else it drops
+            dump.info["evidence"] = "numbers"
 
 
 def _match_steps(a: Dump, b: Dump, options: ReadOptions, *, anchors: bool) -> None:

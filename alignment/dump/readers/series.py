@@ -17,7 +17,7 @@ from alignment.errors import AlignError
 LOSS, GRAD_NORM = "loss", "grad_norm"
 MAX_STEP = 10**9
 
-_FEWEST_DECIMALS = 4  # no trainer prints fewer: shorter numbers have lost only trailing zeros
+_LIKELY_DECIMALS = range(4, 11)  # no trainer prints fewer: shorter numbers have lost only trailing zeros
 _KINDS = {LOSS: "loss", GRAD_NORM: "optimizer"}
 
 
@@ -39,12 +39,17 @@ def as_number(value: Any, where: object) -> float:
     raise AlignError(f"{where}: expected a number, found {value!r:.40}")
 
 
+def _all_float32(values: list[float]) -> bool:
+    with np.errstate(over="ignore"):
+        return bool(np.array_equal(np.asarray(values, np.float32), values, equal_nan=True))
+
+
 def decimal_resolution(values: list[float]) -> float:
-    """For numbers that may or may not be rounded: zero unless all are short decimals, and no float32 is."""
-    finite = [value for value in values if abs(value) < 1e30]
-    if all(float(np.float32(value)) == value for value in finite):
+    """For numbers that may have been rounded: they were, if all are short decimals and some are no float32."""
+    if _all_float32(values):
         return 0.0
-    return next((10.0**-n for n in range(_FEWEST_DECIMALS, 11) if all(round(v, n) == v for v in finite)), 0.0)
+    finite = [value for value in values if math.isfinite(value)]
+    return next((10.0**-n for n in _LIKELY_DECIMALS if all(round(value, n) == value for value in finite)), 0.0)
 
 
 class Series:
@@ -78,10 +83,13 @@ class Series:
                 f"{self.path}: truncated: it ends at step {steps[-1]} of {self.planned};"
                 f" if the run was meant to stop there, pass --steps {steps[-1]}"
             )
-        tensors = {
-            key: Tensor.of(key, np.asarray(value), native=key.name, resolution=resolution)
-            for key, (value, resolution) in sorted(self._numbers.items())
-        }
+        # Text has no dtype, and the dtype sets the limit. Rounded digits cannot show more than float32 would.
+        single = _all_float32([value for value, resolution in self._numbers.values() if not resolution])
+        with np.errstate(over="ignore"):
+            tensors = {
+                key: Tensor.of(key, np.asarray(value, "f4" if single else "f8"), native=key.name, resolution=resolution)
+                for key, (value, resolution) in sorted(self._numbers.items())
+            }
         return Dump(self.path, tensors, info={"evidence": "numbers", "notes": notes})
 
     def _interval(self, steps: list[int]) -> int:
