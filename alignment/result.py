@@ -23,6 +23,7 @@ REPORT_FILE = "report.html"
 
 Gate = Literal["rounding", "bitwise"]
 Verdict = Literal["bitwise", "rounding", "diverged", "error"]
+Strength = Literal["tensors", "digests", "numbers", "rounded"]  # of evidence, the strongest first
 # `undecided`: digests differ and there are no values to judge. `missing`: on one side only.
 Status = Literal["bitwise", "rounding", "diverged", "waived", "undecided", "missing"]
 
@@ -147,7 +148,7 @@ class Result(BaseModel):
     checks: list[Check] = []
     notes: list[str] = []  # how to read the result: what was emulated, reused, or held against no baseline
     untested: list[str] = []  # why a pass may be hollow
-    evidence: Literal["tensors", "digests", "numbers", "rounded"] = "tensors"  # the weakest that the verdict rests on
+    evidence: Strength = "tensors"  # the weakest that the verdict rests on
     precision: str = ""
     sides: dict[str, Side] = {}  # the reference first
     gate_state: GateState = GateState()
