@@ -26,6 +26,7 @@ DTYPES = {
     **{f"uint{8 * size}": DType(f"U{8 * size}", np.dtype(f"<u{size}")) for size in (1, 2, 4, 8)},
 }
 BY_CODE = {dtype.code: name for name, dtype in DTYPES.items()}
+_NONFINITE_BITS = {"bfloat16": 0x7F80, "float8_e4m3fn": 0x7F, "float8_e5m2": 0x7C}  # all set in a NaN or an Inf
 
 
 def is_float(dtype: str) -> bool:
@@ -69,6 +70,6 @@ def encode(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def all_finite(raw: np.ndarray, dtype: str) -> bool:
-    if dtype == "bfloat16":
-        return bool(((raw & 0x7F80) != 0x7F80).all())
-    return not is_float(dtype) or bool(np.isfinite(decode(raw, dtype)).all())
+    if mask := _NONFINITE_BITS.get(dtype):
+        return bool(((raw & mask) != mask).all())
+    return not is_float(dtype) or bool(np.isfinite(raw).all())

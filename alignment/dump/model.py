@@ -19,6 +19,24 @@ from alignment.errors import AlignError
 Shape = tuple[int, ...]
 Slab = tuple[slice, ...]
 
+MAX_AXES = 32  # numpy 1's own limit
+MAX_ELEMENTS = 1 << 48
+
+
+def parse_sizes(values: object) -> Shape:
+    """A list of sizes or positions from a file. ValueError for anything else."""
+    if type(values) is not list or not all(type(value) is int and value >= 0 for value in values):
+        raise ValueError(f"{values!r:.80} is not a list of sizes")
+    return tuple(values)
+
+
+def parse_shape(values: object) -> Shape:
+    """A shape from a file. A zero among its sizes does not excuse the others from being ones that numpy can hold."""
+    shape = parse_sizes(values)
+    if len(shape) > MAX_AXES or math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise ValueError(f"the shape {values!r:.80} exceeds the limit of {MAX_AXES} axes or {MAX_ELEMENTS:,} elements")
+    return shape
+
 
 class Storage(Protocol):
     def read(self, start: int, stop: int) -> np.ndarray:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from alignment.dump import layout
 from alignment.dump.digest import ALGORITHMS, algorithm_of, digest_of
 from alignment.dump.dtypes import DTYPES
 from alignment.dump.keys import PHASE_OF_KIND, PHASES, Key
-from alignment.dump.model import Dump, FileStorage, Piece, Shape, Tensor
+from alignment.dump.model import Dump, FileStorage, Piece, Tensor, parse_shape, parse_sizes
 from alignment.dump.shards import assemble
 from alignment.dump.tensorfile import read_header
 from alignment.errors import AlignError
@@ -52,6 +54,8 @@ def open_dump(path: Path, *, verify: bool = False) -> Dump:
                     known.pieces += tensor.pieces
                 else:
                     raise AlignError(f"{path}: ranks {known.pieces[0].rank} and {rank} disagree on the form of {key}")
+        if (path / layout.index_name(first["world_size"])).exists():
+            raise AlignError(f"{path}: more ranks wrote to it than the {first['world_size']} that rank 0 names")
         info = dict(first["info"])
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise AlignError(f"{path}: malformed manifest or index ({type(error).__name__}: {error})") from None
@@ -60,14 +64,25 @@ def open_dump(path: Path, *, verify: bool = False) -> Dump:
     if not tensors:
         raise AlignError(f"{path}: the dump holds no tensors")
     for key, tensor in tensors.items():
-        piece = tensor.pieces[0]
-        if len(tensor.pieces) > 1 or summands[key] != 1 or piece.shape != tensor.shape or any(piece.offset):
+        if summands[key] != 1 or not _in_one_piece(tensor):
             assemble(tensor, summands[key], path)
     return Dump(path, {key: tensors[key] for key in sorted(order, key=order.__getitem__)}, "dump", info, settings)
 
 
-def check_digests(tensor: Tensor) -> None:
+def check_digests(*tensors: Tensor) -> None:
     """Raise unless the stored bytes are the ones that were written."""
+    large = []
+    for tensor in tensors:
+        if tensor.size > _VERIFY_BLOCK:
+            large.append(tensor)
+        else:
+            _check_pieces(tensor)
+    if large:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            list(pool.map(_check_pieces, large))
+
+
+def _check_pieces(tensor: Tensor) -> None:
     for piece in (*tensor.pieces, *(copy for _, copy in tensor.copies)):
         storage = piece.storage
         if not isinstance(storage, FileStorage) or not piece.digest or algorithm_of(piece.digest) not in ALGORITHMS:
@@ -78,6 +93,11 @@ def check_digests(tensor: Tensor) -> None:
             raise AlignError(f"{storage.path}: corrupted: {tensor.key} does not match its digest")
 
 
+def _in_one_piece(tensor: Tensor) -> bool:
+    piece, *more = tensor.pieces
+    return not more and (piece.shape, piece.offset, piece.summand) == (tensor.shape, (0,) * len(tensor.shape), 0)
+
+
 def _order(key: Key, stage: int, position: int) -> tuple[float, ...]:
     """The order of one process that runs every forward before any backward, whatever the schedule really was."""
     micro = math.inf if key.micro is None else key.micro
@@ -85,7 +105,7 @@ def _order(key: Key, stage: int, position: int) -> tuple[float, ...]:
 
 
 def _manifest(directory: Path, rank: int) -> dict[str, Any]:
-    path = directory / layout.manifest_name(rank)
+    path = _inside(directory, layout.manifest_name(rank))
     if not path.exists():
         if not is_dump(directory):
             raise AlignError(f"{directory}: not a dump" if directory.exists() else f"{directory}: no such directory")
@@ -100,15 +120,9 @@ def _manifest(directory: Path, rank: int) -> dict[str, Any]:
 
 def _inside(directory: Path, name: str) -> Path:
     path = directory / name
-    if path.resolve().parent != directory.resolve() or (path.exists() and not path.is_file()):
+    if path.name != name or path.is_symlink() or (path.exists() and not path.is_file()):
         raise AlignError(f"{directory}: {name!r} points outside the dump, or is not a plain file")
     return path
-
-
-def _sizes(values: list[Any]) -> Shape:
-    if not all(type(value) is int and value >= 0 for value in values):
-        raise ValueError(f"{values!r:.80} is not a list of sizes")
-    return tuple(values)
 
 
 def _records(path: Path, manifest: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -119,44 +133,62 @@ def _records(path: Path, manifest: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if state.hexdigest() != manifest["index_sha256"]:
             raise AlignError(f"{path}: truncated or corrupted: it does not match its manifest")
         file.seek(0)
-        while line := file.readline(MAX_RECORD_BYTES):
-            yield json.loads(line)
+        while line := file.readline(MAX_RECORD_BYTES + 1):
+            if len(line) > MAX_RECORD_BYTES:
+                raise AlignError(f"{path}: a record is longer than the limit of {MAX_RECORD_BYTES:,} bytes")
+            yield json.loads(line.decode())
 
 
-def _rank_tensors(directory: Path, manifest: dict[str, Any], verify: bool) -> Iterator[tuple[Tensor, int]]:
-    """Each record as a tensor of one piece, with the number of summands that the whole has."""
-    files = []
-    for item in manifest["files"]:
-        path = _inside(directory, item["name"])
-        stat = path.stat()
-        if stat.st_size != item["bytes"]:
-            raise AlignError(f"{path}: truncated or altered: {stat.st_size:,} bytes, not {item['bytes']:,}")
-        suspect = verify or stat.st_mtime_ns != item["mtime_ns"]
-        if suspect:
-            read_header(path)
-        files.append((path, stat.st_size, suspect))
-    rank = manifest["rank"]
-    for record in _records(_inside(directory, layout.index_name(rank)), manifest):
-        key = Key(record["step"], record["micro"], record["kind"], record["name"])
-        _sizes([key.step, key.micro or 0])
-        texts = (key.name, record["native"], record["digest"], record.get("owner", ""))
-        if key.kind not in PHASE_OF_KIND or record["dtype"] not in DTYPES or not all(type(t) is str for t in texts):
-            raise ValueError(f"bad record for {key}")
-        shape, element = _sizes(record["shape"]), DTYPES[record["dtype"]].storage
-        storage, suspect = None, False
-        if "file" in record:
-            number, position = _sizes([record["file"], record["at"]])
-            path, file_bytes, suspect = files[number]
-            if position + math.prod(shape) * element.itemsize > file_bytes:
-                raise AlignError(f"{path}: the index places {key} outside the file")
-            storage = FileStorage(path, position, element)
-        piece = Piece(shape, (0,) * len(shape), storage, record["digest"], record["finite"] is True, rank)
-        whole, summands = shape, 1
-        if place := record.get("place"):
-            whole, piece.offset = _sizes(place["whole"]), _sizes(place["offset"])
-            piece.summand, summands = _sizes([place["summand"], place["summands"]])
-        axes = tuple(axis for axis in _sizes(record.get("sequence_axes", ())) if axis < len(whole))
-        tensor = Tensor(key, record["dtype"], whole, [piece], record["native"], axes, record.get("owner"))
-        if suspect:
-            check_digests(tensor)
-        yield tensor, summands
+class _File(NamedTuple):
+    path: Path
+    size: int
+    to_rehash: list[Tensor] | None  # None when the file is trusted
+
+
+def _open_file(directory: Path, item: dict[str, Any], verify: bool) -> _File:
+    path = _inside(directory, item["name"])
+    stat = path.stat()
+    if stat.st_size != item["bytes"]:
+        raise AlignError(f"{path}: truncated or altered: {stat.st_size:,} bytes, not {item['bytes']:,}")
+    if not verify and (stat.st_mtime_ns, stat.st_ctime_ns) == (item["mtime_ns"], item.get("ctime_ns")):
+        return _File(path, stat.st_size, None)
+    read_header(path)
+    return _File(path, stat.st_size, [])
+
+
+def _rank_tensors(directory: Path, manifest: dict[str, Any], verify: bool) -> list[tuple[Tensor, int]]:
+    files = [_open_file(directory, item, verify) for item in manifest["files"]]
+    index = _inside(directory, layout.index_name(manifest["rank"]))
+    tensors = [_parse_record(record, files, manifest["rank"]) for record in _records(index, manifest)]
+    suspects = [tensor for file in files for tensor in file.to_rehash or ()]
+    for tensor in suspects:
+        if verify and algorithm_of(tensor.digest or "") not in ALGORITHMS:
+            raise AlignError(f"{index}: cannot verify {tensor.key}: its digest is of an unknown algorithm")
+    check_digests(*suspects)
+    return tensors
+
+
+def _parse_record(record: dict[str, Any], files: list[_File], rank: int) -> tuple[Tensor, int]:
+    """A tensor of one piece, and the number of summands that the whole has."""
+    key = Key(record["step"], record["micro"], record["kind"], record["name"])
+    parse_sizes([key.step] if key.micro is None else [key.step, key.micro])
+    texts = (key.name, record["native"], record["digest"], record.get("owner", ""))
+    if key.kind not in PHASE_OF_KIND or record["dtype"] not in DTYPES or not all(type(t) is str for t in texts):
+        raise ValueError(f"bad record for {key}")
+    shape, element = parse_shape(record["shape"]), DTYPES[record["dtype"]].storage
+    piece = Piece(shape, (0,) * len(shape), None, record["digest"], record["finite"] is True, rank)
+    tensor, summands = Tensor(key, record["dtype"], shape, [piece], record["native"], owner=record.get("owner")), 1
+    if place := record.get("place"):
+        tensor.shape, piece.offset = parse_shape(place["whole"]), parse_sizes(place["offset"])
+        piece.summand, summands = parse_sizes([place["summand"], place["summands"]])
+    if axes := record.get("sequence_axes"):
+        tensor.sequence_axes = tuple(axis for axis in parse_sizes(axes) if axis < len(tensor.shape))
+    if "file" in record:
+        number, position = parse_sizes([record["file"], record["at"]])
+        file = files[number]
+        if position + math.prod(shape) * element.itemsize > file.size:
+            raise AlignError(f"{file.path}: the index places {key} outside the file")
+        piece.storage = FileStorage(file.path, position, element)
+        if file.to_rehash is not None:
+            file.to_rehash.append(tensor)
+    return tensor, summands

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 
@@ -9,8 +10,13 @@ from alignment.dump.model import Piece, Shape, Tensor
 from alignment.errors import AlignError
 
 
-def _overlap(a: Piece, b: Piece) -> bool:
-    return all(max(x.start, y.start) < min(x.stop, y.stop) for x, y in zip(a.box, b.box, strict=True))
+@functools.lru_cache(maxsize=1024)  # quadratic in the ranks, but most tensors are cut alike
+def _first_overlap(boxes: tuple[tuple[Shape, Shape], ...]) -> tuple[int, int] | None:
+    """The positions of two boxes, each an offset and a shape, that share an element."""
+    for (i, a), (j, b) in itertools.combinations(enumerate(boxes), 2):
+        if all(max(x, y) < min(x + m, y + n) for x, m, y, n in zip(*a, *b, strict=True)):
+            return i, j
+    return None
 
 
 def assemble(tensor: Tensor, summands: int, where: object) -> None:
@@ -30,9 +36,9 @@ def assemble(tensor: Tensor, summands: int, where: object) -> None:
         pieces = [piece for piece in tensor.pieces if piece.summand == summand]
         if not pieces:
             raise AlignError(f"{where}: no rank wrote part {summand + 1} of the {summands} that add up to {tensor.key}")
-        for a, b in itertools.combinations(pieces, 2):
-            if _overlap(a, b):
-                raise AlignError(f"{where}: the pieces of {tensor.key} from ranks {a.rank} and {b.rank} overlap")
+        if overlap := _first_overlap(tuple((piece.offset, piece.shape) for piece in pieces)):
+            a, b = (pieces[number].rank for number in overlap)
+            raise AlignError(f"{where}: the pieces of {tensor.key} from ranks {a} and {b} overlap")
         covered = sum(math.prod(piece.shape) for piece in pieces)
         if covered != tensor.size:
             raise AlignError(f"{where}: {tensor.key} has a gap: ranks wrote {covered:,} of {tensor.size:,} elements")

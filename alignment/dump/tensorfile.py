@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from alignment.dump.dtypes import BY_CODE, DTYPES
-from alignment.dump.model import FileStorage, Shape
+from alignment.dump.model import FileStorage, Shape, parse_shape
 from alignment.errors import AlignError
 from alignment.files import parse_json
 
@@ -76,16 +76,14 @@ def read_header(path: Path) -> dict[str, Entry]:
         for name, item in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):
             if item["dtype"] not in BY_CODE:
                 raise AlignError(f"{path}: {name} has the unsupported dtype {item['dtype']}")
-            dtype, shape = BY_CODE[item["dtype"]], tuple(item["shape"])
+            dtype, shape = BY_CODE[item["dtype"]], parse_shape(item["shape"])
             storage = DTYPES[dtype].storage
-            if not all(type(n) is int and n >= 0 for n in shape):
-                raise ValueError(shape)
             start, end = end, end + math.prod(shape) * storage.itemsize
             if item["data_offsets"] != [start, end]:
                 raise AlignError(f"{path}: the offsets of {name} do not match its shape and its neighbours")
             entries[name] = Entry(dtype, shape, FileStorage(path, 8 + length + start, storage))
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise AlignError(f"{path}: malformed safetensors header") from None
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise AlignError(f"{path}: malformed safetensors header ({type(error).__name__}: {error})") from None
     if 8 + length + end != size:
         problem = "truncated" if size < 8 + length + end else "has trailing bytes"
         raise AlignError(f"{path}: {problem}: {size:,} bytes where its header describes {8 + length + end:,}")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
+import os
 import queue
 import threading
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ import numpy as np
 
 from alignment.dump import layout
 from alignment.dump.digest import digest_of
-from alignment.dump.dtypes import all_finite
+from alignment.dump.dtypes import DTYPES, all_finite
 from alignment.dump.keys import SUMMARY_KINDS, Key
 from alignment.dump.model import Shape
 from alignment.dump.tensorfile import TensorFileWriter
@@ -82,13 +84,14 @@ class DumpWriter:
 
     def add(self, label: Label, raw: np.ndarray) -> None:
         """Record stored elements. The caller may change `raw` as soon as this returns."""
+        raw = _stored(raw, label)
         if self.digests_only and label.key.kind not in SUMMARY_KINDS:
             self.add_digest(label, raw.shape, digest_of([raw], label.dtype, raw.shape), all_finite(raw, label.dtype))
             return
+        self._raise_failure()
         if self._queued_bytes + raw.nbytes > QUEUE_BYTES:
             self._queue.join()
             self._queued_bytes = 0
-        self._raise_failure()
         self._queued_bytes += raw.nbytes
         self._queue.put((label, raw.shape, np.array(raw, order="C")))
 
@@ -97,23 +100,27 @@ class DumpWriter:
         self._queue.put((label, shape, (digest, finite)))
 
     def finish(self, info: dict[str, Any], settings: dict[str, dict[str, Any]] | None = None) -> None:
-        self.abandon()
+        self._stop()
         self._raise_failure()
-        stats = [(file.path.name, file.path.stat()) for file in self._files]
+        self.abandon()
         manifest = {
             "format": layout.FORMAT,
             "version": layout.VERSION,
             **self._identity,
             "records": self._count,
             "index_sha256": self._index_hash.hexdigest(),
-            "files": [{"name": name, "bytes": stat.st_size, "mtime_ns": stat.st_mtime_ns} for name, stat in stats],
+            "files": [_seal(file.path) for file in self._files],
             "info": info,
             "settings": settings or {},
         }
         write_atomic(self.directory / layout.manifest_name(self.rank), json.dumps(manifest, indent=1, default=str))
 
     def abandon(self) -> None:
-        """Close the files and leave the dump incomplete."""
+        """Close the files for good. Unless `finish` came first, the dump stays incomplete."""
+        self._stop()
+        self._failure = self._failure or AlignError(f"{self.directory}: the dump is closed, and takes nothing more")
+
+    def _stop(self) -> None:
         if self._thread.is_alive():
             self._queue.put(None)
             self._thread.join()
@@ -167,3 +174,22 @@ class DumpWriter:
             current.close()
         self._files.append(TensorFileWriter(self.directory / layout.tensor_file_name(self.rank, len(self._files))))
         return self._files[-1]
+
+
+def _stored(raw: np.ndarray, label: Label) -> np.ndarray:
+    """`raw` as it will lie in the file. Only byte order and the sign of a bit pattern may differ, never a value."""
+    if label.dtype not in DTYPES:
+        raise AlignError(f"{label.key}: tensors of dtype {label.dtype} cannot be captured")
+    storage = DTYPES[label.dtype].storage
+    if raw.dtype.itemsize != storage.itemsize or raw.dtype.kind not in ("f" if storage.kind == "f" else "iub"):
+        raise AlignError(f"{label.key}: elements of {raw.dtype} are not how {label.dtype} is stored")
+    return raw.astype(storage, copy=False)
+
+
+def _seal(path: Path) -> dict[str, Any]:
+    """What a reader needs to see that nothing has touched the file since."""
+    stat = path.stat()
+    with contextlib.suppress(OSError):  # backdated, so that even a write in the same tick of the clock shows
+        os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns - 2_000_000_000))
+    stat = path.stat()
+    return {"name": path.name, "bytes": stat.st_size, "mtime_ns": stat.st_mtime_ns, "ctime_ns": stat.st_ctime_ns}
