@@ -16,7 +16,7 @@ from alignment.dump.model import Dump, Tensor, slabs
 from alignment.dump.reader import check_digests
 from alignment.result import Row, Verdict
 
-__all__ = ["LIFTED_LIMIT", "Limit", "comparable", "default_limit", "judge", "side_names", "verdict_of"]
+__all__ = ["LIFTED_LIMIT", "Limit", "Names", "comparable", "default_limit", "judge", "side_names", "verdict_of"]
 
 Limit = Callable[[Tensor, Tensor], float]
 Pair = tuple[Tensor, Tensor]
@@ -31,11 +31,7 @@ def judge(reference: Dump, other: Dump, limit: Limit = default_limit) -> list[Ro
     pairs = [(a, other.tensors[key]) for key, a in reference.tensors.items() if key in other.tensors]
     rows = _judge_pairs(pairs, limit, names)
     _judge_copies(pairs, rows, limit, names)
-    for (a, b), row in zip(pairs, rows.values(), strict=True):
-        # Equal values under unequal digests are as suspect as a divergence.
-        if row.status == "diverged" or (row.status == "bitwise" and a.digests != b.digests and _one_algorithm(a, b)):
-            check_digests(a)
-            check_digests(b)
+    check_digests(*(tensor for a, b in pairs if _may_be_corrupted(rows[a.key], a, b) for tensor in (a, b)))
     return [
         rows.get(key) or Row(key, "missing", detail=f"only on {names[key not in reference.tensors]}")
         for key in _merged_keys(reference, other)
@@ -69,6 +65,12 @@ def comparable(a: Tensor, b: Tensor) -> Pair | None:
 
 def _unequal_axes(a: Tensor, b: Tensor) -> list[int]:
     return [axis for axis, (m, n) in enumerate(zip(a.shape, b.shape, strict=True)) if m != n]
+
+
+def _may_be_corrupted(row: Row, a: Tensor, b: Tensor) -> bool:
+    """Equal values under unequal digests are as suspect as a divergence."""
+    contradictory = row.status == "bitwise" and a.digest and b.digest and a.digest != b.digest
+    return row.status == "diverged" or bool(contradictory and _one_algorithm(a, b))
 
 
 def _merged_keys(reference: Dump, other: Dump) -> list[Key]:
@@ -180,7 +182,7 @@ def _judge_digests(a: Tensor, b: Tensor, limit: float, names: Names) -> Row:
     elif not _one_algorithm(a, b):
         row.detail = "no values were captured, and the digests are of different algorithms"
     else:
-        row.detail = "the digests differ, and no values were captured"
+        row.problem, row.detail = "digest", "the digests differ, and no values were captured"
     return row
 
 

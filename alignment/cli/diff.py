@@ -1,0 +1,76 @@
+"""`align diff A B`"""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import math
+import time
+from pathlib import Path
+
+from alignment.cli.read_flags import add_read_arguments, read_options
+from alignment.compare.diff import diff_dumps
+from alignment.dump.readers import open_pair
+from alignment.errors import AlignError
+from alignment.report.terminal import render
+from alignment.result import Result
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", type=Path, help="the reference: a dump, a log or tensor files")
+    parser.add_argument("b", metavar="B", type=Path, help="what to judge against it")
+    parser.add_argument(
+        "--gate", choices=("rounding", "bitwise"), default="rounding", help="what passes (default: rounding)"
+    )
+    parser.add_argument(
+        "--limit", type=_limit, metavar="X", help="the largest relative error that is rounding (default: by dtype)"
+    )
+    parser.add_argument(
+        "--waive",
+        type=_waiver,
+        action="append",
+        default=[],
+        metavar="'NAME: REASON'",
+        help="under --gate bitwise, let these tensors (a glob) differ by rounding; may be repeated",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="save the result there, for `align report`")
+    add_read_arguments(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    started, clock = datetime.datetime.now(datetime.timezone.utc), time.monotonic()
+    _save(Result(verdict="error", error="the comparison did not finish"), args.out)  # no earlier pass may outlive it
+    try:
+        a, b = open_pair(args.a, args.b, read_options(args))
+        result = diff_dumps(a, b, args.gate, args.limit, dict(args.waive))
+    except AlignError as error:
+        _save(Result(verdict="error", error=str(error)), args.out)
+        raise
+    result.started, result.seconds = started.isoformat(timespec="seconds"), time.monotonic() - clock
+    _save(result, args.out)
+    print(result.model_dump_json() if args.json else render(result))
+    return result.exit_status
+
+
+def _save(result: Result, directory: Path | None) -> None:
+    if directory:
+        result.directory = str(directory.resolve())
+        result.save(directory)
+
+
+def _waiver(text: str) -> tuple[str, str]:
+    pattern, _, reason = (part.strip() for part in text.partition(":"))
+    if not pattern or not reason:
+        raise argparse.ArgumentTypeError(f"expected 'NAME: REASON', found {text!r}")
+    return pattern, reason
+
+
+def _limit(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 1:  # at 1, a tensor of zeros would pass against anything
+        raise argparse.ArgumentTypeError(f"expected a number from 0 up to but not including 1, found {text!r}")
+    return value

@@ -1,0 +1,151 @@
+"""The result of comparing two dumps, where there is no case to say what they should hold."""
+
+from __future__ import annotations
+
+import fnmatch
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import get_args
+
+from alignment.compare.judge import Names, default_limit, judge, side_names, verdict_of
+from alignment.dump.keys import Key
+from alignment.dump.model import Dump, Tensor
+from alignment.errors import did_you_mean
+from alignment.result import Gate, Result, Row, Side, Strength
+from alignment.validation import validate
+
+
+def diff_dumps(
+    a: Dump, b: Dump, gate: Gate = "rounding", limit: float | None = None, waivers: Mapping[str, str] | None = None
+) -> Result:
+    """Judge `b` against the reference `a`.
+
+    `limit` replaces the default limit of every floating-point dtype. `waivers` maps patterns of names to the reason
+    why those tensors need only agree within the limit under the bitwise gate.
+    """
+    names = side_names(a, b)
+    rows = judge(a, b, default_limit if limit is None else lambda *_: limit)
+    if gate == "bitwise":  # which unequal digests fail, however small the difference behind them
+        for row in rows:
+            if row.problem == "digest":
+                row.status = "diverged"
+    compared = [row for row in rows if row.status not in ("missing", "undecided")]
+    doubts = list(_doubts(a, b, rows, names, limit))
+    verdict = verdict_of(rows)
+    if verdict != "diverged" and doubts:
+        verdict = "error"
+    errors = [row.error for row in compared]
+    result = Result(
+        verdict=verdict,
+        gate=gate,
+        error="\n".join(doubts) if verdict == "error" else None,
+        compared=len(compared),
+        differing=sum(row.status == "diverged" for row in rows),
+        max_error=math.nan if any(map(math.isnan, errors)) else max(errors, default=None),
+        notes=[*(doubts if verdict == "diverged" else ()), *dict.fromkeys(_notes(a, b, rows, limit))],
+        evidence=_evidence(a, b),
+        precision=_precision(a) if _precision(a) == _precision(b) else "",
+        sides={name: _side(dump) for name, dump in zip(names, (a, b), strict=True)},
+        rows=rows,
+    )
+    if verdict == "diverged" or (verdict == "rounding" and gate == "bitwise"):
+        _add_findings(result, a, b, waivers or {})
+    return result
+
+
+def _add_findings(result: Result, a: Dump, b: Dump, waivers: Mapping[str, str]) -> None:
+    from alignment.compare import findings  # slow to import, and a pass does not need it
+
+    names = side_names(a, b)
+    if result.verdict == "diverged":
+        diagnose = findings.origins if b.info.get("isolated") else findings.first_divergence
+        result.findings = diagnose(a, b, result.rows, names)
+        return
+    for pattern, reason in waivers.items():
+        waived = [row for row in result.rows if row.status == "rounding" and fnmatch.fnmatchcase(row.key.name, pattern)]
+        for finding in findings.unequal_bits(a, b, waived, names):
+            result.accepted.append(finding.model_copy(update={"accepted": reason}))
+        for row in waived:
+            row.status = "waived"
+        if not waived:
+            result.notes.append(f"the waiver of {pattern} covers no unequal tensor")
+    result.findings = findings.unequal_bits(a, b, result.rows, names)
+
+
+def _doubts(a: Dump, b: Dump, rows: Sequence[Row], names: Names, limit: float | None) -> Iterator[str]:
+    """Each reason why agreement among the compared tensors would not be a pass."""
+    shared = [tensor for key, tensor in a.tensors.items() if key in b.tensors]
+    if not shared:
+        yield f"{a.path} and {b.path} have no tensor in common: {_holds(a, names[0])}; {_holds(b, names[1])}"
+        return
+    for dump, rest, name in ((a, b, names[0]), (b, a, names[1])):
+        if alone := [key for key in dump.tensors if key not in rest.tensors]:
+            yield f"only {name} ({dump.path}) has {_describe_missing(alone, dump, rest)}"
+    if undecided := [row for row in rows if row.status == "undecided"]:
+        first = undecided[0]
+        yield (
+            f"{len(undecided):,} of {len(rows):,} tensors cannot be judged, the first being {first.key}: "
+            f"{first.detail}. Digests prove equal bits, but cannot tell rounding from a fault: capture the values"
+        )
+    if not any(tensor.size for tensor in shared):
+        yield f"every tensor that {a.path} and {b.path} share is empty"
+    if limit is None and _precision(a) and _precision(b) and _precision(a) != _precision(b):
+        yield (
+            f"the precision is {_precision(a)} on {names[0]} and {_precision(b)} on {names[1]}; "
+            "to compare across precisions, choose a limit (--limit)"
+        )
+
+
+def _holds(dump: Dump, name: str) -> str:
+    return f"{name} starts with {next(iter(dump.tensors))}" if dump.tensors else f"{name} holds nothing"
+
+
+def _describe_missing(alone: list[Key], dump: Dump, rest: Dump) -> str:
+    steps = sorted({key.step for key in alone} - set(rest.steps))
+    if steps and all(key.step >= steps[0] for key in alone):
+        return f"step {steps[0]}" + (f" and {len(steps) - 1:,} more, up to {steps[-1]}" if len(steps) > 1 else "")
+    partners = {key.name for key in rest.tensors if key not in dump.tensors} - {alone[0].name}
+    more = f" and {len(alone) - 1:,} more" if len(alone) > 1 else ""
+    return f"{alone[0]}{more}{did_you_mean(alone[0].name, sorted(partners)[:2000])}"
+
+
+def _notes(a: Dump, b: Dump, rows: Sequence[Row], limit: float | None) -> Iterator[str]:
+    if a.path.resolve() == b.path.resolve():
+        yield f"both sides are {a.path}, so agreement proves nothing"
+    if limit is not None:
+        yield f"the limit is {limit:g}, as asked, for every floating-point dtype"
+    if b.info.get("isolated"):
+        yield f"{b.path} was isolated, so each module is judged from the reference's inputs"
+    shared = (key for key in a.tensors if key in b.tensors and key.kind != "weight")
+    if mixed := [key for key in shared if a.tensors[key].dtype != b.tensors[key].dtype]:
+        first = f"{mixed[0]}, {a.tensors[mixed[0]].dtype} against {b.tensors[mixed[0]].dtype}"
+        yield f"dtypes differ in {len(mixed):,} of {len(rows):,} tensors, which were compared by value: first {first}"
+    if _precision(a) == _precision(b) == "bfloat16" and any(row.status == "diverged" for row in rows):
+        yield "correct bfloat16 runs can exceed these fixed limits; `align run` measures their noise instead"
+    for dump in (a, b):
+        notes = dump.info.get("notes")
+        yield from map(str, notes if isinstance(notes, list) else ())
+
+
+def _evidence(a: Dump, b: Dump) -> Strength:
+    found = [dump.info.get("evidence") for dump in (a, b)]
+    found += {_evidence_in(tensor) for dump in (a, b) for tensor in dump.tensors.values()}
+    return next((kind for kind in reversed(get_args(Strength)) if kind in found), "tensors")
+
+
+def _evidence_in(tensor: Tensor) -> Strength:
+    return "rounded" if tensor.resolution else "tensors" if tensor.has_values else "digests"
+
+
+def _precision(dump: Dump) -> str:
+    return str(dump.info.get("precision") or "")
+
+
+def _side(dump: Dump) -> Side:
+    losses = {
+        key.step: float(tensor.read().item())
+        for key, tensor in dump.tensors.items()
+        if key[1:] == (None, "loss", "loss") and tensor.size == 1 and tensor.has_values
+    }
+    about = {name: dump.info[name] for name in ("backend", "device", "parallel") if dump.info.get(name)}
+    return validate(Side, {**about, "dump": str(dump.path), "losses": losses, "info": dump.info}, dump.path, "info.")
