@@ -1,0 +1,72 @@
+"""Joining the ranks that `paddle.distributed.launch` has started."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle.distributed import fleet
+from paddle.distributed.fleet.layers.mpu import mp_ops
+from paddle.distributed.fleet.utils import sequence_parallel_utils
+
+from alignment.backends.job import Parallel
+from alignment.backends.paddle.mesh import ALONE, Mesh, Ranks
+from alignment.capture.patches import patch, wrap
+from alignment.errors import AlignError
+
+
+def join(parallel: Parallel, device: str) -> Mesh:
+    """Neighbouring ranks share a tensor-parallel or an expert-parallel group, as in Megatron."""
+    world = parallel.world_size
+    if dist.get_world_size() != world:
+        raise AlignError(f"the layout needs {world} ranks, and Paddle's launcher started {dist.get_world_size()}")
+    if world == 1:
+        return Mesh()
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": parallel.dp, "mp_degree": parallel.tp, "pp_degree": 1}
+    fleet.init(is_collective=True, strategy=strategy)
+    hybrid = fleet.get_hybrid_communicate_group()
+    mesh = Mesh(
+        world=Ranks(dist.get_rank(), world),
+        tp=_ranks(hybrid.get_model_parallel_group()),
+        dp=_ranks(hybrid.get_data_parallel_group()),
+        ep=_own_group(range(first, first + parallel.ep) for first in range(0, world, parallel.ep)),
+        expert_copies=_own_group(range(first, world, parallel.ep) for first in range(parallel.ep)),
+        sequence_parallel=parallel.sp,
+    )
+    if device == "cpu" and parallel.tp > 1:
+        fleet_layers_over_gloo(mesh.tp)
+    return mesh
+
+
+def _ranks(group: Any) -> Ranks:
+    return Ranks(group.rank, group.nranks, group) if group.nranks > 1 else ALONE
+
+
+def _own_group(partition: Iterable[range]) -> Ranks:
+    """Every rank has to create every group, in one order."""
+    groups = [dist.new_group(list(members)) for members in partition if len(members) > 1]
+    return next((_ranks(group) for group in groups if group.is_member()), ALONE)
+
+
+@patch
+def fleet_layers_over_gloo(tp: Ranks) -> None:
+    """Fleet's parallel layers use collectives that gloo lacks: reduce-scatter, and those on the compute stream."""
+
+    @wrap(mp_ops, "_c_identity")
+    def share(_: Any, x: paddle.Tensor, **__: Any) -> paddle.Tensor:
+        return tp.share(x)
+
+    @wrap(mp_ops, "_mp_allreduce")
+    def all_reduce(_: Any, x: paddle.Tensor, **__: Any) -> paddle.Tensor:
+        return tp.sum(x)
+
+    @wrap(sequence_parallel_utils, "reduce_scatter")
+    def reduce_scatter(_: Any, x: paddle.Tensor) -> paddle.Tensor:
+        return tp.piece(tp.sum(x), axis=0)
+
+    @wrap(sequence_parallel_utils, "all_gather")
+    def all_gather(_: Any, x: paddle.Tensor) -> paddle.Tensor:
+        return tp.gather(x, axis=0)

@@ -1,0 +1,45 @@
+"""Training the project's own Paddle model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import paddle
+
+from alignment.backends import session
+from alignment.backends.architecture import Architecture
+from alignment.backends.job import Job
+from alignment.backends.paddle import distributed, runtime
+from alignment.backends.paddle.checkpoint import load_weights
+from alignment.backends.paddle.loop import Trainer
+from alignment.backends.paddle.model.config import Config
+from alignment.backends.paddle.model.decoder import CausalLM
+from alignment.backends.paddle.names import Names
+from alignment.backends.paddle.taps import Taps
+from alignment.capture.paddle_adapter import PaddleAdapter
+from alignment.errors import AlignError
+
+
+def train(job: Job) -> None:
+    if job.options:
+        raise AlignError(f"sides.{job.side}.options: the paddle backend takes none; found {', '.join(job.options)}")
+    info = runtime.prepare(job)
+    mesh = distributed.join(job.parallel, job.device)
+    architecture = Architecture(job.config())
+    names = Names(architecture, mesh)
+    model = _build(Config(architecture, mesh, job.recipe.mtp_loss_weight, job.recipe.indexer_loss_weight), job)
+    load_weights(model, names, Path(job.checkpoint))
+    session.apply_user_patch(job, model)
+    with session.recording(job, PaddleAdapter(), info, rank=mesh.world.rank) as recorder:
+        Taps(recorder, names).attach(model)
+        Trainer(job, recorder, names, model, forward=model).run(info)
+
+
+def _build(config: Config, job: Job) -> CausalLM:
+    """Paddle's layers, Fleet's included, create their parameters in the default dtype."""
+    default = paddle.get_default_dtype()
+    paddle.set_default_dtype("bfloat16" if job.precision == "bfloat16" else default)
+    try:
+        return CausalLM(config)
+    finally:
+        paddle.set_default_dtype(default)
