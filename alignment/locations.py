@@ -17,9 +17,13 @@ def bundled() -> Path:
     return checkout() or PACKAGE / "bundled"
 
 
+def cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "align")
+
+
 def environments() -> Path:
     """The folder that holds the `torch` and `paddle` environments."""
     if chosen := os.environ.get("ALIGN_ENVS"):
         return Path(chosen).absolute()
     root = checkout()
-    return root / ".envs" if root else Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "align", "envs")
+    return root / ".envs" if root else cache() / "envs"

@@ -165,7 +165,8 @@ class Result(BaseModel):
         # Under the bitwise gate, `rounding` passes only when the case accounts for every unequal bit.
         waived = bool(self.accepted) and not self.findings and self.evidence != "rounded"
         met = self.verdict == "bitwise" or (self.verdict == "rounding" and (self.gate == "rounding" or waived))
-        return ExitStatus.ALIGNED if met and not self.findings else ExitStatus.DIVERGED
+        sound = not self.findings and all(check.passed for check in self.checks)
+        return ExitStatus.ALIGNED if met and sound else ExitStatus.DIVERGED
 
     @computed_field  # type: ignore[prop-decorator]
     @property

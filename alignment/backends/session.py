@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from alignment.backends.code_state import write_code_list
 from alignment.backends.job import Job
 from alignment.backends.protocol import PROGRESS
 from alignment.capture import patches
@@ -62,6 +63,7 @@ def recording(job: Job, adapter: Adapter, info: dict[str, Any], *, rank: int = 0
         raise
     about = {name: getattr(job, name) for name in ("side", "backend", "precision", "device")}
     about |= {"parallel": dataclasses.asdict(job.parallel), "isolated": reference is not None}
+    write_code_list(Path(job.out), rank)
     writer.finish({**about, **process_facts(), "patches": patches.applied(), **info}, recorder.settings)
 
 

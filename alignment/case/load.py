@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from alignment import locations
+from alignment.backends.registry import BACKENDS
+from alignment.case.launch_options import anchor_launch_paths
 from alignment.case.schema import Case
 from alignment.errors import AlignError, did_you_mean
 from alignment.validation import validate
@@ -21,6 +24,7 @@ class LoadedCase:
     path: Path
     case: Case  # with the overrides applied, and its paths absolute
     overrides: tuple[str, ...] = ()
+    backend: str | None = None
 
     @property
     def name(self) -> str:
@@ -43,6 +47,14 @@ def find_case(name: str) -> Path:
     return known[name]
 
 
+def case_argument(path: Path) -> str:
+    """The shortest way to name a case file on the command line."""
+    with contextlib.suppress(AlignError):
+        if find_case(path.stem) == path:
+            return path.stem
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def load_case(name: str | Path, overrides: Sequence[str] = (), backend: str | None = None) -> LoadedCase:
     """`backend` fills in each side that names none."""
     path = find_case(str(name))
@@ -53,7 +65,7 @@ def load_case(name: str | Path, overrides: Sequence[str] = (), backend: str | No
         _apply(raw, override)
     _anchor_paths(raw, Path.cwd())
     case = validate(Case, raw, f"{path} with --set" if overrides else path)
-    return LoadedCase(path, _fill_backends(case, backend, path), tuple(overrides))
+    return LoadedCase(path, _fill_backends(case, backend, path), tuple(overrides), backend)
 
 
 def _string_keys(value: Any) -> Any:
@@ -84,6 +96,7 @@ def _apply(raw: dict[str, Any], override: str) -> None:
 
 def _anchor_paths(raw: dict[str, Any], base: Path) -> None:
     """Make relative paths absolute. A model or interpreter that is not there may be a hub name or on the PATH."""
+    anchor_launch_paths(raw.get("launch"), base)
     sides = list(raw["sides"].values()) if isinstance(raw.get("sides"), dict) else []
     always = [(raw.get("data"), "path"), *((side, "patch") for side in sides)]
     if_present = [(raw.get("model"), "path"), *((side, "python") for side in sides)]
@@ -96,6 +109,8 @@ def _anchor_paths(raw: dict[str, Any], base: Path) -> None:
 
 
 def _fill_backends(case: Case, backend: str | None, path: Path) -> Case:
+    if backend and backend not in BACKENDS:
+        raise AlignError(f"--backend {backend}: not one of {', '.join(BACKENDS)}")
     open_sides = [name for name, side in case.sides.items() if not side.backend and not side.command]
     named = [side.backend for side in case.sides.values() if side.backend]
     if backend and not open_sides and backend not in named:

@@ -130,7 +130,7 @@ def _selection(loaded: LoadedCase, model: Architecture, recipe: Recipe) -> Selec
     for pattern in capture.include:
         if not any(fnmatchcase(name, pattern) for name in names):
             raise AlignError(f"{loaded.path}: capture.include {pattern!r} matches no module or parameter")
-    selection = Selection(steps, capture.include, capture.exclude, taps, capture.digests_only)
+    selection = Selection(steps, capture.include, capture.exclude, taps)
     if not any(map(selection.has_name, names)):
         raise AlignError(f"{loaded.path}: capture.exclude leaves no module or parameter")
     return selection

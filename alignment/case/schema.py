@@ -89,7 +89,6 @@ class Capture(Strict):
     steps: tuple[PositiveInt, ...] | Literal["all"] | None = None  # None: the first three and the last
     include: Patterns = ("*",)
     exclude: Patterns = ()
-    digests_only: bool = False
 
 
 class Waiver(Strict):

@@ -93,7 +93,7 @@ def _while_isolated(tree: ModuleTree, rows: Sequence[Row]) -> list[Row]:
 def _nonfinite(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
     """The reference's own NaN is not passed on, and spreads through the reference."""
     spread = [row.key for row in rows if row.problem == "nonfinite" and tree.tensor(row.key).finite is False]
-    owners.update({key: owners[spread[0]] for key in spread})
+    owners.update(dict.fromkeys(spread, owners[spread[0]]))
 
 
 def _absent(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
@@ -101,7 +101,7 @@ def _absent(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
     absent = [row.key for row in rows if row.status == "missing"]
     lacking = [key for key in absent if key.phase != "backward"]
     if lacking:
-        owners.update({key: owners[lacking[0]] for key in absent})
+        owners.update(dict.fromkeys(absent, owners[lacking[0]]))
         return
     cuts: list[str] = []
     starved: dict[str, str] = {}

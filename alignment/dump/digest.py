@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,3 +30,14 @@ def digest_of(blocks: Iterable[np.ndarray], dtype: str, shape: Sequence[int], al
     for block in blocks:
         state.update(np.ascontiguousarray(block).reshape(-1).view(np.uint8))
     return f"{algorithm}:{state.hexdigest()[:32]}"
+
+
+def digest_of_files(paths: Iterable[Path]) -> str:
+    """A digest of the files' names and contents."""
+    state = ALGORITHMS[DEFAULT]()
+    for path in paths:
+        state.update(path.name.encode())
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                state.update(block)
+    return state.hexdigest()

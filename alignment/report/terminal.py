@@ -39,7 +39,9 @@ def _headline(result: Result) -> str:
         summary += "it" if len(origins) == 1 else "them"
     elif result.verdict == "diverged":
         word = "DIVERGED"
-        summary = f"{result.differing:,} of {compared} differ" if result.differing else "the sides agree with each other"
+        summary = (
+            f"{result.differing:,} of {compared} differ" if result.differing else "the sides agree with each other"
+        )
     elif result.verdict == "bitwise":
         word, summary = "ALIGNED", f"{compared} equal bit for bit"
     else:

@@ -1,0 +1,28 @@
+"""The code that a worker ran, listed so that the harness can tell when any of it has changed."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+
+from alignment.files import write_atomic
+
+
+def code_file(dump: Path, rank: int) -> Path:
+    return dump.parent / f"code.rank{rank}.json"
+
+
+def write_code_list(dump: Path, rank: int) -> None:
+    """Every module and shared library that is loaded, and the folders where a new one could shadow them."""
+    # Lazy modules import on attribute access, so read their dictionaries directly.
+    modules = [object.__getattribute__(m, "__dict__") for m in list(sys.modules.values()) if isinstance(m, type(sys))]
+    files = {file for module in modules if isinstance(file := module.get("__file__"), str)}
+    maps = Path("/proc/self/maps")
+    if maps.exists():
+        files |= {line[line.index("/") :] for line in maps.read_text().splitlines() if ".so" in line and "/" in line}
+    # Our own modules arrive through a link that does not outlive the run.
+    package = Path(__file__).parent.parent
+    files = {file.replace(str(package), str(package.resolve()), 1) for file in files if file.startswith("/")}
+    folders = [str(Path(entry).absolute()) for entry in sys.path if Path(entry) != package.parent]
+    write_atomic(code_file(dump, rank), json.dumps({"files": sorted(files), "folders": folders}))

@@ -1,0 +1,48 @@
+"""`align run CASE`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from alignment.case.load import load_case
+from alignment.cli.launch_flags import add_launch_arguments, launch_choices
+from alignment.report.terminal import render
+from alignment.result import Result
+from alignment.run.case_run import RunOptions, run_case
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("case", metavar="CASE", help="a name in configs/, or a path")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key of the case")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="the run directory (default: runs/CASE/STAMP)")
+    parser.add_argument("--gate", choices=("rounding", "bitwise"), default="rounding", help="what it takes to pass")
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    parser.add_argument("--backend", help="the backend of a side that names none")
+    parser.add_argument("--no-baseline", action="store_true", help="compare the sides only with each other")
+    parser.add_argument("--fresh", action="store_true", help="run both sides even if an earlier dump could be reused")
+    add_launch_arguments(parser)
+
+
+def print_result(result: Result, *, as_json: bool) -> None:
+    if as_json:
+        print(result.model_dump_json())
+    if result.error or not as_json:
+        print(render(result), file=sys.stderr if result.error else sys.stdout)
+
+
+def execute(args: argparse.Namespace) -> int:
+    flags = ["--gate", args.gate] * (args.gate != "rounding") + ["--no-baseline"] * args.no_baseline
+    flags += ["--backend", args.backend] if args.backend else []
+    options = RunOptions(
+        gate=args.gate,
+        out=args.out,
+        baseline=not args.no_baseline,
+        fresh=args.fresh,
+        launch=launch_choices(args),
+        flags=tuple(flags),
+    )
+    result = run_case(load_case(args.case, args.set, args.backend), options).result
+    print_result(result, as_json=args.json)
+    return result.exit_status

@@ -1,0 +1,168 @@
+"""One run of a case, from its plan to its saved result."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import shlex
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from alignment.backends.registry import BACKENDS
+from alignment.case.load import LoadedCase, case_argument
+from alignment.case.plan import Plan, make_plan
+from alignment.compare.findings import failing
+from alignment.dump.model import Dump
+from alignment.errors import AlignError
+from alignment.launch.pins.state import gate_state
+from alignment.launch.prepare import LaunchChoices
+from alignment.report.run_page import write_run_report
+from alignment.result import REPORT_FILE, Check, Gate, Result, Side
+from alignment.run.acceptance import Acceptance
+from alignment.run.against_baseline import Standing, stand_against_baseline
+from alignment.run.artifacts import TRACE_FILE, step_losses
+from alignment.run.coverage import untested
+from alignment.run.determinism import prove_determinism
+from alignment.run.diagnosis import Diagnostician
+from alignment.run.directory import DEFAULT_ROOT, run_directory
+from alignment.run.progress import Progress
+from alignment.run.runner import Request, Runner
+
+SIDES_AGREE = "sides_agree"
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    gate: Gate = "rounding"
+    out: Path | None = None
+    root: Path = DEFAULT_ROOT
+    baseline: bool = True
+    fresh: bool = False
+    freezing: bool = False
+    launch: LaunchChoices = field(default_factory=LaunchChoices)
+    flags: tuple[str, ...] = ()  # what the command line had besides the case and --set, for the rerun line
+
+
+@dataclass
+class Outcome:
+    result: Result
+    plan: Plan | None = None
+    own: dict[str, Dump] = field(default_factory=dict)  # each side's free run in the case's precision
+    lifted: dict[str, Dump] = field(default_factory=dict)
+
+
+def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
+    """A failure to compare is a result too, with the verdict `error`, and is saved like any other."""
+    started = time.monotonic()
+    sets = [word for override in loaded.overrides for word in ("--set", override)]
+    result = Result(case=loaded.name, verdict="error", gate=options.gate, precision=loaded.case.precision)
+    result.started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
+    result.rerun = shlex.join(["align", "run", case_argument(loaded.path), *sets, *options.flags])
+    outcome = Outcome(result)
+    with run_directory(loaded.name, options.out, options.root) as directory:
+        result.directory = str(directory)
+        try:
+            outcome.plan = make_plan(loaded)
+            _compare(
+                Runner(outcome.plan, directory, options.launch, Progress(loaded.name), fresh=options.fresh),
+                options,
+                outcome,
+            )
+        except AlignError as error:
+            result.verdict, result.error = "error", str(error)
+        result.gate_state = gate_state(
+            result.sides, result.verdict != "error", loaded.overrides, freezing=options.freezing
+        )
+        result.seconds = round(time.monotonic() - started, 1)
+        result.save(directory)
+        write_run_report(result, directory, directory / REPORT_FILE)
+    return outcome
+
+
+def _compare(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
+    plan, result, case = runner.plan, outcome.result, runner.plan.case
+    native = case.precision != "lifted"
+    requests = [Request(side) for side in plan.sides]
+    requests += [Request(side, "lifted", lifted=True) for side in plan.sides if native]
+    try:
+        dumps = runner.run(*requests)
+        outcome.own, outcome.lifted = (dict(zip(plan.sides, pair, strict=True)) for pair in (dumps[:2], dumps[-2:]))
+    finally:
+        result.sides = {name: _side(runner, name, outcome.own.get(name)) for name in plan.sides}
+    if lacking := set.intersection(*(runner.absent_gradients[side] for side in plan.sides)):
+        raise AlignError(f"neither side produced {min(lacking, key=str)}")
+
+    runner.progress.update("harness", "comparing")
+    acceptance = Acceptance(case.waive, case.known)
+    own = (dumps[0], dumps[1])
+    diagnosis = Diagnostician(runner, options.gate, acceptance).diagnose(own, (dumps[2], dumps[3]) if native else own)
+    result.findings, result.accepted = acceptance.sort(diagnosis.findings)
+    result.rows, result.compared = diagnosis.rows, sum(row.status != "missing" for row in diagnosis.rows)
+    result.differing = len(failing(diagnosis.rows))
+    result.max_error = max((row.error for row in diagnosis.rows if row.limit and row.error >= 0), default=0.0)
+    agree = not result.findings and (options.gate == "rounding" or diagnosis.bitwise or bool(result.accepted))
+    result.checks.append(Check(name=SIDES_AGREE, passed=agree))
+
+    standing = Standing(notes=["the sides were compared only with each other, and with no baseline"])
+    if options.baseline:
+        standing = stand_against_baseline(plan, outcome.lifted, outcome.own if native else None)
+    faults = [finding for finding in result.findings if finding.cause_kind != "rounding"]
+    for finding in faults:
+        if finding.tensor:
+            standing.attribute(finding)
+    result.findings = [*standing.findings(diagnosis.rows, explained=bool(faults)), *result.findings]
+    result.checks += [standing.check] if standing.check else []
+    runner.progress.update("harness", None)
+
+    if case.prove_determinism and not faults:
+        for check, findings in prove_determinism(runner, outcome.own):
+            result.checks.append(check)
+            result.findings += findings
+    reference = next(iter(plan.sides))
+    result.notes = [*_notes(runner, outcome.own), *diagnosis.notes, *standing.notes]
+    result.untested = [*diagnosis.untested, *untested(plan.sides[reference], outcome.lifted[reference])]
+    if any(finding.cause_kind != "rounding" for finding in result.findings):
+        result.verdict = "diverged"
+    elif standing.error:
+        raise AlignError(standing.error)
+    else:
+        result.verdict = "bitwise" if diagnosis.bitwise else "rounding"
+
+
+def _side(runner: Runner, name: str, dump: Dump | None) -> Side:
+    planned, prepared = runner.plan.sides[name], runner.prepared[name]
+    trace = Path(name, TRACE_FILE)
+    return Side(
+        backend=planned.backend,
+        device=prepared.device,
+        parallel=dataclasses.asdict(planned.parallel),
+        dump=str(dump.path) if dump else "",
+        trace=str(trace) if (runner.directory / trace).exists() else None,
+        reused=name in runner.reused,
+        losses=step_losses(dump) if dump else {},
+        info={**dump.info, "skipped_tensors": runner.skipped} if dump else {},
+        environment=prepared.recorded,
+    )
+
+
+def _notes(runner: Runner, dumps: dict[str, Dump]) -> Iterator[str]:
+    sides = runner.plan.sides
+    ran = []
+    for name, side in sides.items():
+        layout = [key if v is True else f"{key}{v}" for key, v in vars(side.parallel).items() if v is True or v > 1]
+        ran.append(f"{name}: {' '.join([side.backend, *layout])} on {runner.prepared[name].device}")
+    yield "; ".join([*ran, runner.plan.case.precision])
+    staged = [name for name, side in sides.items() if side.parallel.pp > 1]
+    for name, side in sides.items():
+        yield from runner.prepared[name].notes
+        if staged and name not in staged:
+            yield f"{name} ran without pipeline parallelism; {staged[0]} ran with it"
+        if dumps[name].info.get("emulated"):
+            yield f"{name}'s bfloat16 is emulated: computed in float32, and rounded after each operation"
+        if side.backend and BACKENDS[side.backend].blind and side.model.family.latent_attention:
+            yield f"{side.backend} has no taps for {', '.join(BACKENDS[side.backend].blind)}, so neither side kept them"
+    for source in dict.fromkeys(runner.reused.values()):
+        folders = ", ".join(sorted(folder for folder, run in runner.reused.items() if run == source))
+        yield f"reused {folders} from the run {source.name}, as nothing that determines it changed (--fresh reruns)"

@@ -1,0 +1,95 @@
+"""Reusing a dump when nothing that determines it has changed."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import platform
+import re
+import shutil
+from pathlib import Path
+
+import xxhash
+
+from alignment import locations
+from alignment.backends.code_state import code_file
+from alignment.backends.job import Job
+from alignment.dump import layout
+from alignment.dump.digest import digest_of_files
+from alignment.dump.reader import open_dump
+from alignment.errors import AlignError
+from alignment.files import read_json_object, write_atomic
+from alignment.launch.prepare import PreparedSide
+
+# Variables that differ between two otherwise equal invocations. Every other one is taken to matter.
+_VOLATILE = re.compile(r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|PYTEST_\w+")
+
+
+def reuse_key(job: Job, side: PreparedSide, inputs: str) -> str | None:
+    """None for a run that is never reused. A patch is arbitrary code, which may read anything."""
+    if job.patch or not job.backend or not job.deterministic_mode or side.container or side.hosts:
+        return None
+    reference = job.reference and digest_of_files(sorted(Path(job.reference).glob("rank*.index.jsonl")))
+    placeless = dataclasses.replace(job, run="", checkpoint="", batches="", out="", reference=reference)
+    inherited = {name: value for name, value in os.environ.items() if not _VOLATILE.fullmatch(name)}
+    facts = [placeless.to_json(), inputs, str(side.python), side.recorded, inherited, platform.uname()[:5]]
+    return xxhash.xxh3_128_hexdigest(json.dumps([*facts, str(locations.PACKAGE)], sort_keys=True).encode())
+
+
+def _entry(key: str) -> Path:
+    return locations.cache() / "reuse" / f"{key}.json"
+
+
+def _code_state(dump: Path, ranks: int) -> tuple[str, int]:
+    """A digest of the state of the code that wrote `dump`, and when any of it last changed."""
+    lists = [read_json_object(code_file(dump, rank)) for rank in range(ranks)]
+    state, changed = xxhash.xxh3_128(), 0
+    for name in sorted({file for listed in lists for file in listed["files"]}):
+        with contextlib.suppress(OSError):
+            stat = Path(name).stat()
+            state.update(os.fsencode(f"{name} {stat.st_size} {stat.st_mtime_ns} {stat.st_ino}"))
+            changed = max(changed, stat.st_mtime_ns)
+    for name in sorted({folder for listed in lists for folder in listed["folders"]}):
+        with contextlib.suppress(OSError):
+            if not Path(name).is_relative_to(dump.parent.parent):
+                state.update(os.fsencode(" ".join(sorted(path.name for path in Path(name).iterdir()))))
+    return state.hexdigest(), changed
+
+
+def remember(key: str, job: Job, started_ns: int) -> None:
+    """Note where a finished dump is, unless its code was edited while it ran. Failing to note it is no error."""
+    dump = Path(job.out)
+    with contextlib.suppress(AlignError):
+        code, changed = _code_state(dump, job.parallel.world_size)
+        if changed < started_ns:
+            write_atomic(_entry(key), json.dumps({"dump": job.out, "run": job.run, "code": code}))
+
+
+def recall(key: str, job: Job) -> Path | None:
+    """Link an earlier dump, with its logs, into the job's place, and say where it came from."""
+    target = Path(job.out)
+    try:
+        entry = read_json_object(_entry(key))
+        source = Path(entry["dump"])
+        if read_json_object(source / layout.manifest_name(0))["run"] != entry["run"]:
+            return None
+        if _code_state(source, job.parallel.world_size)[0] != entry["code"]:
+            return None
+        shutil.copytree(source, target, copy_function=_link_or_copy)
+        open_dump(target, verify=True)
+        for path in source.parent.glob("*.rank*.json"):
+            shutil.copy2(path, target.parent)
+        shutil.copytree(source.parent / "logs", target.parent / "logs", symlinks=True, dirs_exist_ok=True)
+    except (AlignError, OSError, KeyError):
+        shutil.rmtree(target, ignore_errors=True)
+        return None
+    return source.parent.parent
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

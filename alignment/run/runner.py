@@ -1,0 +1,131 @@
+"""From requests for dumps to dumps: jobs, workers, and how many run at once."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import threading
+import time
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from alignment.backends.job import Job
+from alignment.case.plan import Plan
+from alignment.dump.digest import digest_of_files
+from alignment.dump.keys import Key
+from alignment.dump.model import Dump
+from alignment.dump.reader import open_dump
+from alignment.errors import AlignError
+from alignment.files import write_atomic
+from alignment.launch.prepare import LaunchChoices, prepare_side
+from alignment.launch.workers import run_worker
+from alignment.run import reuse
+from alignment.run.artifacts import merge_traces, write_loss_file
+from alignment.run.completeness import require_complete
+from alignment.run.directory import INPUTS, JOB_FILE
+from alignment.run.progress import Progress
+
+# For deciding whether two workers fit at once: a framework's own footprint, and a float64 parameter with its
+# gradient, Adam's moments and the copies made while stepping.
+_BYTES_A_RANK = 1 << 30
+_BYTES_A_PARAMETER = 64
+
+
+@dataclass(frozen=True)
+class Request:
+    """One run of one side. The fields after `label` override the case's."""
+
+    side: str
+    label: str = ""  # names its folder: `SIDE.LABEL`
+    lifted: bool = False
+    steps: int | None = None
+    selection: dict[str, Any] = field(default_factory=dict)
+    against: Dump | None = None  # isolate against this
+    pad_multiple: int | None = None
+    fresh: bool = False
+
+    @property
+    def folder(self) -> str:
+        return f"{self.side}.{self.label}" if self.label else self.side
+
+
+class Runner:
+    def __init__(self, plan: Plan, directory: Path, choices: LaunchChoices, progress: Progress, *, fresh: bool) -> None:
+        self.plan, self.directory, self.progress, self._fresh = plan, directory, progress, fresh
+        self.prepared = {
+            name: prepare_side(plan.case, name, side.parallel.world_size, directory, choices)
+            for name, side in plan.sides.items()
+        }
+        self.skipped = plan.write_inputs(directory / INPUTS)
+        self.reused: dict[str, Path] = {}  # a request's folder -> the run that its dump came from
+        self.absent_gradients: dict[str, set[Key]] = {}
+        self._gpu = threading.Lock()
+
+    def run(self, *requests: Request) -> list[Dump]:
+        """The first failure stops the other workers, and is the one that is raised."""
+        cancel = threading.Event()
+        with ThreadPoolExecutor(self._workers()) as pool:
+            futures = [pool.submit(self._run, request, cancel) for request in requests]
+            try:
+                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                    future.result()
+            finally:
+                cancel.set()
+        return [future.result() for future in futures]
+
+    def _workers(self) -> int:
+        needed = 0
+        for side in self.plan.sides.values():
+            parameters = sum(map(math.prod, side.model.tensors().values()))
+            needed += side.parallel.world_size * _BYTES_A_RANK + side.parallel.dp * parameters * _BYTES_A_PARAMETER
+        alone = any(side.hosts for side in self.prepared.values())
+        return 1 if alone or needed > psutil.virtual_memory().available / 2 else 2
+
+    def _job(self, request: Request) -> Job:
+        out = self.directory / request.folder / "dump"
+        job = self.plan.job(request.side, self.directory / INPUTS, out, self.prepared[request.side].device)
+        steps, padding = request.steps or job.recipe.steps, request.pad_multiple or job.recipe.pad_multiple
+        return dataclasses.replace(
+            job,
+            precision="lifted" if request.lifted else job.precision,
+            recipe=dataclasses.replace(job.recipe, steps=steps, pad_multiple=padding),
+            selection=dataclasses.replace(job.selection, **request.selection),
+            reference=str(request.against.path) if request.against else None,
+        )
+
+    def _run(self, request: Request, cancel: threading.Event) -> Dump:
+        if cancel.is_set():
+            raise AlignError("cancelled")
+        job, side = self._job(request), self.prepared[request.side]
+        folder = Path(job.out).parent
+        write_atomic(folder / JOB_FILE, job.to_json())
+        inputs = digest_of_files([*sorted(Path(job.checkpoint).iterdir()), Path(job.batches)])
+        key, started = reuse.reuse_key(job, side, inputs), time.time_ns()
+        try:
+            if key and not (self._fresh or request.fresh) and (source := reuse.recall(key, job)):
+                self.reused[request.folder] = source
+            else:
+                self.progress.update(request.folder, "starting")
+                with self._gpu if side.device == "cuda" else contextlib.nullcontext():
+                    run_worker(
+                        side,
+                        folder / JOB_FILE,
+                        folder / "logs",
+                        timeout=self.plan.case.timeout,
+                        on_progress=lambda state: self.progress.update(request.folder, state),
+                        cancel=cancel,
+                    )
+        finally:
+            self.progress.update(request.folder, None)
+            merge_traces(folder)
+        dump = open_dump(Path(job.out))
+        self.absent_gradients[request.folder] = require_complete(dump, job, self.plan.sides[request.side].model)
+        write_loss_file(dump, side.framework or str(dump.info.get("framework")), folder)
+        if key and not request.fresh:
+            reuse.remember(key, job, started)
+        return dump
