@@ -1,0 +1,9 @@
+"""Programs that run beside or inside a trainer: in its interpreter, its container, or on another node.
+
+They use only the standard library and the framework, and run on Python 3.10. From the outside in:
+
+    keeper    owns the process tree, and ends it when the harness goes
+    node      starts this node's ranks through the framework's launcher
+    rank      keeps one rank's log, and records how it ended
+    trainer   prepares the rank's interpreter, then runs the worker or the user's script
+"""

@@ -1,0 +1,87 @@
+"""Platforms, and the variables common to all of them, read from YAML."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from alignment.case.launch_options import PLATFORM_SUFFIXES, Runtime, Value
+from alignment.errors import AlignError, did_you_mean
+from alignment.validation import Strict, validate
+from alignment.yamlio import read_yaml_mapping
+
+T = TypeVar("T")
+# From the widest to the narrowest. `paddle` is the framework, and so covers both of its backends.
+Scope = Literal["all", "torch", "paddle", "megatron", "transformers", "paddleformers", "megatron_tp"]
+Variables = dict[Scope, dict[str, Value]]
+
+_BUNDLED = Path(__file__).with_name("platforms")
+
+
+class Platform(Strict):
+    name: str
+    detect: tuple[str, ...] = ()  # device files, of which one exists on a machine of this kind
+    defaults: Variables = {}  # these give way to the caller's shell
+    env: Variables = {}
+    determinism: Variables = {}
+    argument_defaults: dict[Scope, dict[str, Any]] = {}
+    runtime_args: dict[Runtime, tuple[str, ...]] = {}
+    hipblaslt: bool = False
+
+    def detected(self) -> bool:
+        return any(Path(path).exists() for path in self.detect)
+
+    def may_have_devices(self) -> bool:
+        return self.detected() if self.detect else self.name != "cpu"
+
+
+class Common(Strict):
+    defaults: Variables
+    backend: Variables
+    determinism: Variables
+    accuracy: Variables
+    passthrough: tuple[str, ...]
+    search_paths: tuple[str, ...]
+
+
+@functools.cache
+def common() -> Common:
+    path = Path(__file__).with_name("variables.yaml")
+    return validate(Common, read_yaml_mapping(path), path)
+
+
+def in_scope(table: dict[Scope, dict[str, T]], scopes: Sequence[Scope]) -> dict[str, T]:
+    return {name: value for scope in scopes for name, value in table.get(scope, {}).items()}
+
+
+def bundled_platforms() -> list[str]:
+    return sorted(path.stem for path in _BUNDLED.glob("*.yaml"))
+
+
+def load_platform(choice: str) -> Platform:
+    """`auto`, the name of a bundled platform, or a YAML file, which may extend a bundled one."""
+    if choice == "auto":
+        # A vendor's machine may show CUDA's device files too, so cuda is asked last.
+        platforms = map(load_platform, reversed(bundled_platforms()))
+        return next((platform for platform in platforms if platform.detected()), None) or load_platform("cpu")
+    path = Path(choice) if choice.endswith(PLATFORM_SUFFIXES) else _bundled_file(choice, "no platform")
+    profile = read_yaml_mapping(path)
+    if "extends" in profile:
+        parent = _bundled_file(str(profile.pop("extends")), f"{path}: extends: no bundled platform")
+        profile = _merged(read_yaml_mapping(parent), profile)
+    return validate(Platform, {"name": path.stem, **profile}, path)
+
+
+def _bundled_file(name: str, problem: str) -> Path:
+    known = bundled_platforms()
+    if name not in known:
+        raise AlignError(f"{problem} named {name!r}{did_you_mean(name, known)}\nplatforms: {', '.join(known)}")
+    return _BUNDLED / f"{name}.yaml"
+
+
+def _merged(base: Any, over: Any) -> Any:
+    if isinstance(base, dict) and isinstance(over, dict):
+        return base | {key: _merged(base.get(key), value) for key, value in over.items()}
+    return over

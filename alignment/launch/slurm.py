@@ -1,0 +1,48 @@
+"""Placing workers on the nodes of the Slurm allocation that the harness runs in."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+
+from alignment.errors import AlignError
+from alignment.launch.processes import Command
+
+
+def call(*argv: str) -> str:
+    """The output of one of Slurm's commands."""
+    try:
+        done = subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
+    except OSError as error:
+        raise AlignError(f"{argv[0]}: {error.strerror}; is Slurm installed on this machine?") from None
+    if done.returncode:
+        raise AlignError(f"{argv[0]} failed: {(done.stderr or done.stdout).strip()}")
+    return done.stdout
+
+
+def nodes_used(world_size: int, nodes: int) -> int:
+    """The most nodes that hold the same number of ranks each."""
+    return max(count for count in range(1, min(nodes, world_size) + 1) if world_size % count == 0)
+
+
+def allocated_hosts(nodes: int) -> list[str]:
+    if not (names := os.environ.get("SLURM_JOB_NODELIST")):
+        raise AlignError("--nodes needs a Slurm allocation: use `align submit`, or run inside sbatch or salloc")
+    hosts = call("scontrol", "show", "hostnames", names).split()
+    if len(hosts) < nodes:
+        raise AlignError(f"--nodes {nodes}: the allocation has only {len(hosts)} ({names})")
+    return hosts[:nodes]
+
+
+def address_of(host: str) -> str:
+    """A node's name in Slurm need not be one that resolves."""
+    found = re.search(r"\bNodeAddr=(\S+)", call("scontrol", "show", "node", host))
+    return found[1] if found else host
+
+
+def on_host(host: str, command: Command) -> Command:
+    """One step a node, so that each is given its own node rank and files even inside a container."""
+    # --overlap: the two sides share the allocation. --export: a job submitted with NONE would pass on nothing.
+    srun = ["srun", "--nodes=1", "--ntasks=1", f"--nodelist={host}", "--overlap", "--cpu-bind=none", "--export=ALL"]
+    return Command([*srun, *command.argv], command.env, command.cwd)
