@@ -39,6 +39,13 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def base_python() -> str:
+    python = python312.find(find_uv_bin(), locations.environments() / "python")
+    if python is None:
+        raise AlignError(python312.ADVICE)
+    return python
+
+
 @contextmanager
 def exclusive() -> Iterator[None]:
     """Keep any other `align setup` or `align pin` out of the environments."""
@@ -67,6 +74,10 @@ class Environment:
     @property
     def python(self) -> Path:
         return self.folder / "bin" / "python"
+
+    @property
+    def site_packages(self) -> Path:
+        return self.folder / "lib" / "python3.12" / "site-packages"
 
     @property
     def variable(self) -> str:
@@ -136,7 +147,5 @@ class Environment:
     def _create(self) -> None:
         if self.folder.is_dir() and any(self.folder.iterdir()) and not (self.folder / "pyvenv.cfg").exists():
             raise AlignError(f"{self.folder}: holds something other than an environment; move it, or set ALIGN_ENVS")
-        python = python312.find(find_uv_bin(), locations.environments() / "python")
-        if python is None:
-            raise AlignError(python312.ADVICE)
+        python = base_python()
         uv("venv", "--clear", "--no-project", "--python", python, self.folder, failure=f"cannot create {self.folder}")

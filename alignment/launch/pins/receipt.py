@@ -28,6 +28,7 @@ class Entry(BaseModel):
     wheel: str | None = None  # its address, or its file name if it was built here
     wheel_sha256: str | None = None
     pairing: Literal["proven", "unproven"] = "unproven"
+    requires: list[str] = []
     distribution: str | None = None
     version: str | None = None
     installed_at: str | None = None

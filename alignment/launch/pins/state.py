@@ -9,7 +9,7 @@ from alignment import __version__, locations
 from alignment.backends.registry import BACKENDS
 from alignment.errors import AlignError
 from alignment.launch.pins.components import COMPONENTS
-from alignment.launch.pins.installed import Installed
+from alignment.launch.pins.installed import Installed, canonical
 from alignment.launch.pins.receipt import Entry, Receipt
 from alignment.launch.setup import Environment
 from alignment.launch.tools import git
@@ -52,12 +52,12 @@ def _check_side(name: str, side: Side, entries: dict[str, Entry], sources: dict[
         return
     framework = BACKENDS[side.backend].framework
     released = Environment(framework).released_versions()
-    pinned = {
-        distribution: entries[key]
-        for key, component in COMPONENTS.items()
-        for distribution in component.distributions
-        if key in entries and component.framework == framework
-    }
+    pinned = {}
+    for key, component in COMPONENTS.items():
+        if key in entries and component.framework == framework:
+            pinned |= dict.fromkeys(component.distributions, entries[key])
+            for requirement, _, version in (item.partition("==") for item in entries[key].requires):
+                released[canonical(requirement)] = version
     for distribution, facts in packages.items():
         label = f"{name}/{distribution}"
         source = sources[label] = Source(version=facts["version"], imported_from=facts["location"])
