@@ -1,0 +1,32 @@
+"""The order in which the patch sets go in. Call `prepare` before anything has imported Megatron."""
+
+from __future__ import annotations
+
+from alignment.backends.megatron import accuracy, no_gpu, no_te, optimizer_types
+from alignment.capture.patches import patch
+from alignment.capture.torch_lift import lift
+
+
+def prepare(*, device: str, accurate: bool, lifted: bool) -> None:
+    """Import Megatron and mcore-bridge, and make them run without Transformer Engine on `device`."""
+    if device == "cpu" or lifted:
+        no_compile()
+    no_te.hide_packages()
+    import megatron.core  # noqa: F401  (it has to see torch as it is while it looks for a GPU)
+
+    if device == "cpu":
+        no_gpu.install()
+    no_te.install()
+    if accurate:
+        accuracy.install()
+    if lifted:
+        optimizer_types.float64_as_float32()
+        lift()
+
+
+@patch
+def no_compile() -> None:
+    """Megatron's fused functions go through torch.compile: a C++ build each on a CPU, and out of the lift's sight."""
+    from torch._dynamo import config
+
+    config.disable = True

@@ -1,0 +1,47 @@
+"""The settings of a torch process, shared by the backends that run on torch."""
+
+from __future__ import annotations
+
+import os
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from alignment.backends.job import Job
+from alignment.errors import AlignError
+
+_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO", "NVIDIA_TF32_OVERRIDE", "TORCH_COMPILE_DISABLE")
+
+
+def configure(job: Job) -> None:
+    if job.device == "cuda" and not torch.cuda.is_available():
+        raise AlignError(f"side {job.side} asks for cuda, but torch {torch.__version__} sees no GPU")
+    random.seed(job.recipe.seed)
+    np.random.seed(job.recipe.seed)
+    torch.manual_seed(job.recipe.seed)
+    if job.deterministic_mode:
+        make_deterministic()
+
+
+def make_deterministic() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def facts(device: str) -> dict[str, Any]:
+    """What is really in force, read back from torch."""
+    return {
+        "determinism": {
+            "seed": torch.initial_seed(),
+            "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+            "cudnn_deterministic": torch.backends.cudnn.deterministic,
+            "tf32": torch.backends.cuda.matmul.allow_tf32,
+            **{name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        },
+        "threads": torch.get_num_threads(),
+        "device_name": torch.cuda.get_device_name() if device == "cuda" else torch.backends.cpu.get_cpu_capability(),
+    }

@@ -1,0 +1,118 @@
+"""Capturing from torch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from alignment.capture.adapter import Transform
+
+_BITS = {"bfloat16": torch.uint16, "float8_e4m3fn": torch.uint8, "float8_e5m2": torch.uint8}
+_MAIN_INPUT = "hidden_states"
+_MAX_USES = 8
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+class _Cut(torch.autograd.Function):
+    """Stands in the graph for a tensor, and shows its gradient to `on_grad`.
+
+    If a module uses its input twice and a residual uses it too, autograd adds `(residual + second) + first`. A plain
+    identity node would make that `residual + (second + first)`, which rounds differently. So this node has several
+    edges to the same tensor, and hands each use's gradient on by itself.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor, on_grad: Transform, *edges: torch.Tensor) -> torch.Tensor:
+        ctx.on_grad, ctx.shares = on_grad, []
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        passed = ctx.on_grad(grad)
+        shares = list(ctx.shares) if ctx.shares and passed is grad else [passed]
+        ctx.shares.clear()
+        return None, None, *shares, *[None] * (_MAX_USES - len(shares))
+
+
+def _uses(cut: Any, result: Any) -> Iterator[tuple[Any, int]]:
+    """The edges by which the nodes between `cut` and `result` reach `cut`."""
+    born, pending, seen = cut._sequence_nr(), [result], {result}
+    while pending:
+        node = pending.pop()
+        for edge, (source, _) in enumerate(node.next_functions):
+            if source is cut:
+                yield node, edge
+            elif source is not None and source not in seen and source._sequence_nr() > born:
+                seen.add(source)
+                pending.append(source)
+
+
+def _keep_share(shares: list[torch.Tensor], edge: int, grads: tuple[torch.Tensor | None, ...], _: Any) -> None:
+    if (grad := grads[edge]) is not None:
+        shares.append(grad)
+
+
+def _keep_uses_apart(tapped: torch.Tensor, output: Any) -> None:
+    """Let a module's input tap hand on the gradient of each use of `tapped` by itself."""
+    cut = tapped.grad_fn
+    results = [each.grad_fn for each in _members(output) if isinstance(each, torch.Tensor) and each.grad_fn]
+    # A use that only a second result leads to would be missed, and its gradient lost.
+    if not hasattr(cut, "shares") or len(results) != 1:
+        return
+    uses = list(_uses(cut, results[0]))
+    if 1 < len(uses) <= _MAX_USES:
+        for node, edge in uses:
+            node.register_hook(functools.partial(_keep_share, cut.shares, edge))
+
+
+def _members(output: Any) -> tuple[Any, ...]:
+    return output if isinstance(output, tuple) else (output,)
+
+
+class TorchAdapter:
+    def export(self, tensor: torch.Tensor) -> tuple[np.ndarray, str]:
+        dtype, values = dtype_name(tensor), tensor.detach().cpu()
+        return (values.view(_BITS[dtype]) if dtype in _BITS else values).numpy(), dtype
+
+    def restore(self, values: np.ndarray, like: torch.Tensor) -> torch.Tensor:
+        # The same strides as `like`, since they decide which kernel reads it.
+        return torch.empty_like(like).copy_(torch.from_numpy(values))
+
+    def assign(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        target.data.copy_(source)
+
+    def intercept(self, tensor: torch.Tensor, forward: Transform, backward: Transform) -> torch.Tensor:
+        value = forward(tensor)
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            return value
+        return _Cut.apply(value.detach(), backward, *[tensor] * _MAX_USES)
+
+    def hook(self, module: torch.nn.Module, before: Transform | None, after: Transform | None) -> None:
+        """The main input is the first argument, or `hidden_states`. The main output is a tuple's first member."""
+        tapped: list[torch.Tensor | None] = []
+
+        def on_input(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            given = args[0] if args else kwargs.get(_MAIN_INPUT)
+            value = before(given) if before and isinstance(given, torch.Tensor) else given
+            tapped.append(None if value is given else value)
+            if value is given:
+                return None
+            return ((value, *args[1:]), kwargs) if args else (args, {**kwargs, _MAIN_INPUT: value})
+
+        def on_output(_: Any, args: Any, output: Any) -> Any:
+            if (value := tapped.pop()) is not None:
+                _keep_uses_apart(value, output)
+            main, *rest = _members(output)
+            if after is None or not isinstance(main, torch.Tensor):
+                return None
+            return (after(main), *rest) if isinstance(output, tuple) else after(main)
+
+        module.register_forward_pre_hook(on_input, prepend=True, with_kwargs=True)
+        module.register_forward_hook(on_output)
