@@ -16,6 +16,7 @@ from alignment.launch.processes import tail
 
 _TAIL_BYTES = 1 << 16
 _STACK_FRAMES = 8
+_OUR_FRAMES = re.compile(r"runpy|launch/agents/")
 _LOST_PEER = re.compile(
     r"Connection (reset|closed) by peer|Broken pipe|remote process exited|Socket closed|Failed to recv, got 0 bytes"
 )
@@ -66,7 +67,7 @@ class Rank:
     def stack(self) -> str:
         """The innermost frames of the main thread, which faulthandler prints last."""
         stacks = re.findall(r"^(?:Current thread|Thread|Stack) .*\n((?:  File .*\n)+)", self.last_output(), re.M)
-        frames = [frame for frame in (stacks[-1] if stacks else "").splitlines() if "runpy" not in frame]
+        frames = [frame for frame in (stacks[-1] if stacks else "").splitlines() if not _OUR_FRAMES.search(frame)]
         return "".join(f"\n  {frame}" for frame in frames[:_STACK_FRAMES])
 
 
