@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,17 @@ from alignment.backends.job import Job
 from alignment.errors import AlignError
 
 _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO", "NVIDIA_TF32_OVERRIDE", "TORCH_COMPILE_DISABLE")
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """These libraries make a million objects that live for good. Collecting among them costs seconds, at exit too."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def configure(job: Job) -> None:

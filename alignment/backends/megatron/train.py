@@ -12,9 +12,10 @@ from alignment.backends.megatron import stack
 
 
 def train(job: Job) -> None:
-    torch_runtime.configure(job)
-    stack.prepare(device=job.device, accurate=job.use_accuracy_compatible, lifted=job.lifted)
-    from alignment.backends.megatron import trainer
+    with torch_runtime.importing():
+        torch_runtime.configure(job)
+        stack.prepare(device=job.device, accurate=job.use_accuracy_compatible, lifted=job.lifted)
+        from alignment.backends.megatron import trainer
 
     if job.parallel.world_size == 1:
         _start_alone(job.device)
