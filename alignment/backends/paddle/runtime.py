@@ -1,4 +1,4 @@
-"""The process's device, precision and determinism, set before any model is built."""
+"""The process's device, kernels and determinism, set before any model is built."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ import paddle
 
 from alignment.backends.job import Job
 from alignment.backends.paddle.emulation import emulate_bfloat16
-from alignment.capture.paddle_lift import lift
 from alignment.errors import AlignError
 
 _DETERMINISM_FLAGS = ("FLAGS_cudnn_deterministic", "FLAGS_embedding_deterministic")
@@ -28,8 +27,6 @@ def prepare(job: Job) -> dict[str, Any]:
         seed(job.recipe.seed)
     flags = dict.fromkeys(_DETERMINISM_FLAGS, job.deterministic_mode) | {_ACCURACY_FLAG: job.use_accuracy_compatible}
     emulated = job.precision == "bfloat16" and job.device == "cpu"
-    if job.lifted:
-        lift()
     if emulated:
         emulate_bfloat16()
     return {

@@ -53,7 +53,7 @@ class Taps:
             calls = [[Site(name, native, self.layout(each)) for name in shared] if each else [] for each in held]
             self.recorder.adapter.hook(module, self._in_turn("input", calls[0]), self._in_turn("output", calls[1]))
         else:
-            self.recorder.watch(module, *(self._sites(native, each) for each in held))
+            self.recorder.watch(module, *(self.sites(native, each) for each in held))
 
     def describe(self, native: str, module: paddle.nn.Layer) -> None:
         """Record a block's settings, choices and loss."""
@@ -95,7 +95,7 @@ class Taps:
         matches = ((inputs, outputs) for end, inputs, outputs in _MODULES if re.search(rf"(^|\.)({end})$", native))
         return next(matches, (None, None))
 
-    def _sites(self, native: str, held: str | None) -> list[Site]:
+    def sites(self, native: str, held: str | None) -> list[Site]:
         parts = self.names.parts(native).items()
         return [Site(name, native, self.layout(held, select=select)) for name, select in parts] if held else []
 

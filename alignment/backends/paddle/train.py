@@ -17,6 +17,7 @@ from alignment.backends.paddle.model.decoder import CausalLM
 from alignment.backends.paddle.names import Names
 from alignment.backends.paddle.taps import Taps
 from alignment.capture.paddle_adapter import PaddleAdapter
+from alignment.capture.paddle_lift import lift
 from alignment.errors import AlignError
 
 
@@ -24,6 +25,8 @@ def train(job: Job) -> None:
     if job.options:
         raise AlignError(f"sides.{job.side}.options: the paddle backend takes none; found {', '.join(job.options)}")
     info = runtime.prepare(job)
+    if job.lifted:
+        lift()
     mesh = distributed.join(job.parallel, job.device)
     architecture = Architecture(job.config())
     names = Names(architecture, mesh)
