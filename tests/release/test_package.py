@@ -31,5 +31,6 @@ def test_requirements_are_names_and_exact_versions(path):
 def test_the_pinned_harness_meets_the_declared_dependencies():
     pinned = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / "requirements-dev.txt").read_text(), re.MULTILINE))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    for requirement in map(Requirement, project["project"]["dependencies"] + project["build-system"]["requires"]):
+    declared = project["project"]["dependencies"] + project["dependency-groups"]["dev"]
+    for requirement in map(Requirement, declared + project["build-system"]["requires"]):
         assert pinned[requirement.name] in requirement.specifier

@@ -52,7 +52,7 @@ def _check_side(name: str, side: Side, entries: dict[str, Entry], sources: dict[
         return
     framework = BACKENDS[side.backend].framework
     released = Environment(framework).released_versions()
-    pinned = {}
+    pinned: dict[str, Entry] = {}
     for key, component in COMPONENTS.items():
         if key in entries and component.framework == framework:
             pinned |= dict.fromkeys(component.distributions, entries[key])
