@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import functools
 import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +15,6 @@ from alignment.files import write_atomic
 from alignment.report import wording
 
 TEMPLATES = Path(__file__).with_name("templates")
-
-
-def _plain(value: Any) -> str:
-    """A provenance value, which may be any JSON."""
-    if isinstance(value, dict):
-        return ", ".join(f"{key}={_plain(item)}" for key, item in value.items())
-    if isinstance(value, list):
-        return ", ".join(map(_plain, value))
-    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 @functools.cache
@@ -44,7 +34,7 @@ def _environment() -> jinja2.Environment:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    environment.filters.update(figure=wording.figure, counted=wording.count, plain=_plain)
+    environment.filters.update(figure=wording.figure, counted=wording.count, plain=wording.plain)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment
 

@@ -192,3 +192,10 @@ def loss_difference(result: Result) -> Plot | None:
         for step, gap in shown
     ]
     return Plot(NARROW, 200, "Absolute difference of the losses", y.ticks(5), x.ticks(), dots=dots)
+
+
+def sparkline(errors: Sequence[float | None], width: int, height: int) -> str:
+    """A path through the nights that have an error. It spans whole decades, so that jitter stays flat."""
+    known = [(place, error) for place, error in enumerate(errors) if error is not None and 0 < error < math.inf]
+    x, y = Linear([0, len(errors) - 1], 2, width - 2), Log((error for _, error in known), height - 2, 2)
+    return _path((x(place), y(error)) for place, error in known)

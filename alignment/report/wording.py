@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from alignment.errors import ExitStatus
 from alignment.result import Finding, Result
@@ -29,6 +30,15 @@ def figure(value: float | None) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def plain(value: Any) -> str:
+    """A provenance value, which may be any JSON."""
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={plain(item)}" for key, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(plain, value))
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def verdict_word(result: Result) -> str:
@@ -99,3 +109,8 @@ def sides_of(finding: Finding) -> list[str]:
 
 def blamed(finding: Finding) -> list[str]:
     return finding.sides_at_fault or [side for side, state in finding.baseline.items() if state == "moved"]
+
+
+def clip(text: str, limit: int) -> str:
+    """Both ends are kept: a crash names its side first and its exception last."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-limit // 2 :]}"

@@ -1,0 +1,86 @@
+"""What produced a result, as flat facts, and which of them differ between two results."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from pydantic import BaseModel
+
+from alignment.report.wording import plain
+from alignment.result import Result, Side
+
+Facts = dict[str, dict[str, str]]  # kind -> name -> value
+KINDS = ("override", "commit", "version", "variable", "setup")  # the likeliest culprit first
+
+
+class Change(BaseModel):
+    kind: str
+    name: str
+    before: str | None
+    after: str | None
+
+
+def _overrides(rerun: str) -> dict[str, str]:
+    try:
+        words = shlex.split(rerun)
+    except ValueError:
+        return {"command": rerun}
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--set=") else [word])]
+    settings = (setting.partition("=") for flag, setting in pairwise(words) if flag == "--set")
+    return {key: value for key, _, value in settings}
+
+
+def _side_facts(side: Side) -> Iterator[tuple[str, str, Any]]:
+    packages = side.info.get("packages")
+    for name, package in packages.items() if isinstance(packages, dict) else ():
+        yield "version", name, package.get("version") if isinstance(package, dict) else package
+    yield "version", "python", side.info.get("python_version")
+    yield "version", "align", side.info.get("align")
+    for name, value in side.environment.items():
+        yield "variable", name, value
+    for name in ("backend", "device", "parallel"):
+        yield "setup", name, getattr(side, name) or None
+    for name in ("machine", "patches", "determinism"):
+        yield "setup", name, side.info.get(name)
+
+
+def _facts(result: Result) -> Iterator[tuple[str, str, Any]]:
+    for key, value in _overrides(result.rerun).items():
+        yield "override", key, value
+    for label, side in result.sides.items():
+        for kind, name, value in _side_facts(side):
+            yield kind, f"{label}/{name}", value
+    for name, source in result.gate_state.sources.items():
+        yield "version", name, source.version
+        yield "commit", f"{name} checked out", source.checked_out_commit
+        yield "commit", f"{name} requested", source.requested_commit
+        yield "commit", f"{name} wheel sha256", source.wheel_sha256
+    yield "setup", "precision", result.precision or None
+    yield "setup", "gate", result.gate if result.sides else None
+
+
+def facts_of(result: Result) -> Facts:
+    facts: Facts = {}
+    for kind, name, value in _facts(result):
+        if value is not None:
+            # Every run has a directory of its own, which is no change.
+            text = plain(value).replace(result.directory, "RUN_DIR") if result.directory else plain(value)
+            facts.setdefault(kind, {})[name] = text
+    return facts
+
+
+def changes_between(before: Facts, after: Facts, *, crashed: bool = False) -> list[Change]:
+    """If either run `crashed`, what it never got to record is unknown, not unset. Its overrides are still known."""
+    changes = []
+    for kind in KINDS:
+        old, new = before.get(kind, {}), after.get(kind, {})
+        names = sorted(old.keys() & new.keys() if crashed and kind != "override" else old.keys() | new.keys())
+        changes += [
+            Change(kind=kind, name=name, before=old.get(name), after=new.get(name))
+            for name in names
+            if old.get(name) != new.get(name)
+        ]
+    return changes

@@ -1,0 +1,82 @@
+"""Find the runs under some paths, and decide which of them still count."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+
+from alignment.errors import AlignError
+from alignment.result import RESULT_FILE, Result
+
+LATEST = "latest"
+
+
+@dataclass
+class Run:
+    directory: Path
+    result: Result
+    id: str  # the same for every copy of a run, wherever it lies
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def read_run(directory: Path, *, rows: bool = True) -> Run:
+    result = Result.load(directory, rows=rows)
+    result.case = result.case or directory.name
+    return Run(directory, result, _digest(result.model_dump_json(exclude_defaults=True)))
+
+
+def _in_case_folder(directory: Path) -> bool:
+    latest = directory.parent / LATEST
+    return latest.is_symlink() or latest.is_dir()
+
+
+def _read_or_error(directory: Path, *, rows: bool) -> Run:
+    """A run that was cut off or damaged is an error of its case. Left out, it would let an older pass stand."""
+    message = "the run did not finish: it left no result"
+    if (directory / RESULT_FILE).exists():
+        try:
+            return read_run(directory, rows=rows)
+        except AlignError as error:
+            message = str(error)
+    case = directory.parent.name if _in_case_folder(directory) else directory.name
+    touched = datetime.fromtimestamp(directory.lstat().st_mtime, timezone.utc)
+    result = Result(case=case, verdict="error", error=message, started=touched.isoformat(timespec="seconds"))
+    return Run(directory, result, _digest(f"{case}/{directory.name}/{result.started}"))
+
+
+def _directories(folder: Path) -> list[Path]:
+    if (folder / RESULT_FILE).exists():
+        return [folder]
+    found = []
+    for child in sorted(folder.iterdir()):
+        if child.is_symlink():
+            # The run that `latest` names may have been moved or deleted; an older one must not stand in for it.
+            found += [child.resolve() if child.exists() else child] if child.name == LATEST else []
+        elif child.is_dir() and not child.name.startswith("."):
+            found += _directories(child)
+    return list(dict.fromkeys(found)) or ([folder] if _in_case_folder(folder) else [])
+
+
+def _current(runs: Sequence[Run]) -> list[Run]:
+    """A run gives way only to a later one of the same command, so a variant that passes hides no failure."""
+    newest: dict[tuple[Path, str, str], Run] = {}
+    for run in sorted(runs, key=lambda run: (run.result.started, run.directory.name)):
+        case = (run.directory.parent, run.result.case)
+        # Nothing is known of an unfinished run's command, so any later run of its case takes its place.
+        if (unfinished := newest.get((*case, ""))) and unfinished.result.verdict == "error":
+            del newest[(*case, "")]
+        command = run.result.rerun or ("" if run.result.verdict == "error" else run.id)
+        newest[(*case, command)] = run
+    return list(newest.values())
+
+
+def find_runs(folder: Path) -> list[Run]:
+    """The runs at or under `folder` that no later run has replaced."""
+    current = _current([_read_or_error(directory, rows=False) for directory in _directories(folder)])
+    return [_read_or_error(run.directory, rows=True) for run in current]

@@ -1,0 +1,46 @@
+"""The four files of a report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from alignment.report.history import Entry, Night
+from alignment.report.markdown import render_markdown
+from alignment.report.overview import Overview
+from alignment.report.page import write_page, write_text
+from alignment.report.plots import sparkline
+from alignment.report.run_page import write_run_report
+from alignment.report.runs import Run
+from alignment.report.tables import render_csv
+from alignment.report.trends import STATES, analyse
+from alignment.result import REPORT_FILE
+
+
+def _write_data(overview: Overview, out: Path) -> None:
+    write_text(out / "report.md", render_markdown(overview))
+    write_text(out / "report.json", overview.model_dump_json(indent=1) + "\n")
+    write_text(out / "report.csv", render_csv(overview))
+
+
+def report_run(run: Run, out: Path) -> Overview:
+    overview = Overview(runs=[Entry.of(run)], result=run.result)
+    write_run_report(run.result, run.directory, out / REPORT_FILE)
+    _write_data(overview, out)
+    return overview
+
+
+def report_many(runs: Sequence[Run], nights: Sequence[Night], out: Path) -> Overview:
+    """A history if there are `nights`, else an overview of `runs`. Each run at hand also gets a page of its own."""
+    if nights:
+        overview = Overview(runs=nights[-1].runs, history=analyse(nights))
+    else:
+        overview = Overview(runs=[Entry.of(run) for run in runs])
+    shown = {entry.id for entry in overview.runs}
+    pages = {run.id: f"runs/{run.id}.html" for run in runs if run.id in shown}
+    for run in runs:
+        if run.id in pages:
+            write_run_report(run.result, run.directory, out / pages[run.id])
+    write_page(out / REPORT_FILE, "overview.html", overview=overview, pages=pages, states=STATES, sparkline=sparkline)
+    _write_data(overview, out)
+    return overview

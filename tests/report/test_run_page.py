@@ -1,0 +1,157 @@
+import json
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from alignment.dump.keys import Key
+from alignment.report import plots, run_page
+from alignment.report.heat import draw_heat
+from alignment.result import Bits, Check, HeatMap, Result, Row, Side
+
+
+@pytest.fixture
+def render(tmp_path, read_page):
+    def render(result):
+        run_page.write_run_report(result, tmp_path, tmp_path / "page.html")
+        return read_page(tmp_path / "page.html")
+
+    return render
+
+
+def test_a_failure_opens_with_its_verdict_and_finding(make_result, render):
+    result = make_result("diverged", untested=["the indexer kept every token"])
+    result.findings[0].bits = Bits(elements=3, of=2048, max_ulps=2, nearer_truth="torch")
+    page = render(result)
+    expected = [
+        "Diverged tiny 1 origin; 1 of 3 tensors differs.",
+        "paddle moved",
+        "norm epsilon differs",
+        "decoder.layers.1.q_norm matches the baseline",
+        "4e-06 from identical inputs (limit 1e-10)",
+        "3 of 2,048 elements unequal, by at most 2 ULP; torch is nearer",
+        "token (2)",
+        "Error by module",
+        "Absolute difference of the losses",
+        "the indexer kept every token",
+        "Provenance probe",
+        "a" * 40,
+    ]
+    places = [page.text.index(text) for text in expected]
+    assert places == sorted(places)
+    assert page.tone == "failed"
+    assert page.find("a", "flag") == [{"class": "flag", "href": "#finding-1"}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "tone", "words"),
+    [
+        ({"verdict": "rounding"}, "passed", "Aligned"),
+        ({"verdict": "bitwise", "gate": "bitwise"}, "passed", "Bitwise equal"),
+        ({"verdict": "rounding", "gate": "bitwise"}, "failed", "Not bitwise"),
+        ({"verdict": "bitwise", "compared": 0}, "error", "could not be compared"),
+        ({"verdict": "error"}, "error", "paddle crashed"),
+        ({"verdict": "diverged", "checks": [Check(name="repeats", passed=False)]}, "failed", "Check failed: repeats"),
+    ],
+)
+def test_only_a_pass_is_green(make_result, render, fields, tone, words):
+    page = render(make_result(**fields))
+    assert page.tone == tone
+    assert words in page.text
+
+
+def test_a_result_with_nothing_in_it_draws_nothing(render):
+    page = render(Result(verdict="error", error="no such dump"))
+    assert "no such dump" in page.text
+    assert not page.find("svg")
+    assert not page.scripts
+
+
+def test_the_page_refers_to_nothing_outside_itself(make_result, render):
+    page = render(make_result("diverged"))
+    targets = [at[name] for _, at in page.elements for name in ("href", "src") if name in at]
+    assert targets
+    assert all(target.startswith(("#", "data:")) for target in targets)
+    assert any(at.get("content", "").startswith("default-src 'none'") for at in page.find("meta"))
+
+
+def test_errors_lie_on_the_right_side_of_their_bound(make_result):
+    result = make_result("diverged")
+    result.rows += [
+        Row(Key(1, 0, "output", "nan"), "diverged", math.nan, math.nan, 1e-10),
+        Row(Key(1, 0, "output", "shape"), "diverged", limit=1e-10, problem="shape"),
+        Row(Key(2, 0, "output", "embed"), "diverged", 1.0, 1.0, 1e-10),
+    ]
+    plot = plots.module_errors(result)
+    equal, rounding, diverged, nan, shape = (dot.y for dot in plot.dots)
+    bound = float(plot.lines[0].path.split()[-1])
+    lanes = {tick.label: tick.at for tick in plot.y_ticks}
+    assert lanes["0"] == equal > rounding > bound > diverged > nan == shape == lanes["NaN, inf"]
+    assert [band.label for band in plot.bands] == ["load", "forward"]
+
+
+def test_one_bad_tensor_among_many_survives_thinning(make_result, render, monkeypatch):
+    rows = [Row(Key(1, 0, "output", f"m{n}"), "rounding", 1e-3, 1e-3, 1e-2) for n in range(5000)]
+    rows[4321] = Row(Key(1, 0, "output", "culprit"), "diverged", 1e-9, 1e-9, 1e-10)
+    monkeypatch.setattr(run_page, "MAX_TABLE_ROWS", 100)
+    page = render(make_result("diverged", rows=rows))
+    assert len(page.find("circle", "diverged")) == 1
+    assert len(page.find("circle", "rounding")) <= plots.MAX_DOTS
+    assert page.table["texts"][page.table["rows"][-1][3]] == "culprit"
+    assert "100 rows of 5,000 rows" in page.text
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.lists(st.tuples(st.floats(), st.floats(), st.floats(min_value=0)), min_size=1, max_size=25))
+def test_any_numbers_stay_inside_the_drawing(numbers):
+    rows = [Row(Key(n, 0, "output", f"m{n}"), "rounding", abs(a), abs(b), c) for n, (a, b, c) in enumerate(numbers, 1)]
+    sides = {name: Side(losses={n: pair[k] for n, pair in enumerate(numbers, 1)}) for k, name in enumerate("ab")}
+    result = Result(verdict="rounding", rows=rows, sides=sides)
+    for draw in (plots.module_errors, plots.step_errors, plots.loss_curves, plots.loss_difference):
+        if plot := draw(result):
+            assert all(0 <= dot.x <= plot.width and 0 <= dot.y <= plot.height for dot in plot.dots)
+            assert all(0 <= tick.at <= plot.height for tick in plot.y_ticks)
+            assert not any("n" in line.path for line in plot.lines)
+
+
+def test_heat_map_shades_zero_small_large_and_nan_apart():
+    cells = [[0, 1e-9, 1e-3], [1e-3, 1e-3, math.nan]]
+    heat = draw_heat(HeatMap(rows="token", columns="channel", extent=(2, 3), cells=cells))
+    assert {area.style: area.path for area in heat.areas} == {
+        "heat0": "M0 0h1v1h-1z",
+        "heat1": "M1 0h1v1h-1z",
+        "heat8": "M2 0h1v1h-1zM0 1h2v1h-2z",
+        "heat-nan": "M2 1h1v1h-1z",
+    }
+
+
+def test_timeline_shows_the_last_step_with_a_lane_for_each_rank(make_result, render, tmp_path):
+    events = [
+        {
+            "ph": "X",
+            "name": name,
+            "pid": rank,
+            "ts": step * 9e3 + at,
+            "dur": 1e3,
+            "args": {"step": step, "microbatch": 0},
+        }
+        for step in (1, 2)
+        for name, rank, at in (("forward", 0, 0), ("forward", 1, 1e3), ("backward", 1, 2e3))
+    ]
+    (tmp_path / "trace.json").write_text(json.dumps({"traceEvents": [{"ph": "M"}, *events]}))
+    page = render(make_result(sides={"torch": Side(trace="trace.json")}))
+    bars = page.find("rect", "bar")
+    assert [bar["class"] for bar in bars] == ["bar forward", "bar forward", "bar backward"]
+    assert float(bars[1]["x"]) == pytest.approx(float(bars[0]["x"]) + float(bars[0]["width"]))
+    assert "torch step 2" in page.text
+    assert "rank 1" in page.text
+
+
+@pytest.mark.parametrize("content", [None, "{", "[]", "3", '[{"ph": "X", "ts": NaN, "dur": 1}]'])
+def test_a_bad_trace_is_named_and_the_page_is_still_written(make_result, render, tmp_path, content):
+    if content:
+        (tmp_path / "trace.json").write_text(content)
+    page = render(make_result(sides={"torch": Side(trace="trace.json")}))
+    assert "The trace cannot be drawn" in page.text
+    assert "trace.json" in page.text
