@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from alignment.compare.judge import comparable
 from alignment.dump.model import Shape, Slab, Tensor
 
 WINDOW = 1 << 20  # elements that a hypothesis sees at once
@@ -21,13 +22,8 @@ def extent(box: Slab) -> Shape:
 
 
 def common_shape(a: Tensor, b: Tensor) -> Shape | None:
-    """The shape on which two tensors can be compared: they may be padded to different lengths."""
-    if len(a.shape) != len(b.shape):
-        return None
-    padded = {*a.sequence_axes, *b.sequence_axes}
-    if any(m != n and axis not in padded for axis, (m, n) in enumerate(zip(a.shape, b.shape, strict=True))):
-        return None
-    return tuple(map(min, a.shape, b.shape))
+    both = comparable(a, b)
+    return both[0].shape if both else None
 
 
 def read_box(tensor: Tensor | None, box: Slab = ()) -> np.ndarray | None:
@@ -37,9 +33,8 @@ def read_box(tensor: Tensor | None, box: Slab = ()) -> np.ndarray | None:
     box = box + whole(tensor.shape)[len(box) :]
     if any(axis.stop > size for axis, size in zip(box, tensor.shape, strict=True)):
         return None
-    # Storage gives contiguous runs only, so the axes after the first long one are read whole and cut afterwards.
+    # A box that is not contiguous costs the memory of everything between its corners.
     cut = next((axis + 1 for axis, size in enumerate(extent(box)) if size > 1), len(box))
-    slab = box[:cut] + whole(tensor.shape)[cut:]
-    if not 0 < math.prod(extent(slab)) <= MAX_READ:
+    if not all(extent(box)) or math.prod(extent(box[:cut]) + tensor.shape[cut:]) > MAX_READ:
         return None
-    return np.asarray(tensor.read(slab)[(..., *box[cut:])], np.float64)
+    return np.asarray(tensor.read(box), np.float64)

@@ -2,9 +2,148 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+from alignment.compare.explain import (
+    choices,
+    clipping,
+    confined,
+    form,
+    layers,
+    losses,
+    optimizer,
+    order,
+    pattern,
+    ranks,
+    related,
+    rotary,
+    rounding,
+    scaling,
+)
+from alignment.compare.explain.boxes import WINDOW, common_shape
 from alignment.compare.explain.evidence import Cause, Evidence
+from alignment.compare.explain.pair import Pair
+from alignment.dump.model import Shape, Slab, Tensor, slabs
+
+Hypothesis = Callable[[Pair], Cause | None]
+
+BY_PROBLEM: dict[str, Callable[[Evidence, Tensor, Tensor], Cause]] = {
+    "length": form.length,
+    "shape": form.shape,
+    "dtype": form.dtype,
+    "nonfinite": form.nonfinite,
+    "copies": ranks.unequal_copies,
+}
+FOR_CHOICES: tuple[Hypothesis, ...] = (choices.count, choices.borrowed, choices.near_tie, choices.ranked_without_bias)
+FOR_LOST_PRECISION: tuple[Hypothesis, ...] = (
+    rounding.narrower_dtype,
+    rounding.rounded_then_scaled,
+    layers.rounded_operands,
+)
+# A specific hypothesis comes before a general one that would fit as well.
+FOR_VALUES: tuple[Hypothesis, ...] = (
+    scaling.zero,
+    rounding.narrower_dtype,
+    rounding.last_bits,
+    clipping.learning_rate,
+    clipping.clip_formula,
+    clipping.gradient_norm,
+    optimizer.adam_formula,
+    losses.loss_reduction,
+    losses.added_loss,
+    losses.microbatch_weights,
+    layers.norm_formula,
+    scaling.sign,
+    scaling.constant_factor,
+    ranks.one_ranks_share,
+    order.shift,
+    related.another_tensor,
+    scaling.constant_offset,
+    losses.loss_mask,
+    rotary.rotary_formula,
+    order.transpose,
+    order.permutation,
+    layers.routing_weights,
+    layers.linear_formula,
+    layers.rounded_operands,
+    rounding.rounded_then_scaled,
+    related.extra_term,
+    scaling.clamp,
+)
+# These say where a difference lies, or fit many numbers. They hold for the window that they saw, and no further.
+FOR_PARTS: tuple[Hypothesis, ...] = (
+    confined.elements,
+    confined.padding,
+    confined.ignored_labels,
+    confined.routed_tokens,
+    confined.one_rank,
+    confined.along_one_axis,
+    confined.some_tokens,
+    scaling.row_factors,
+    scaling.channel_factors,
+    scaling.channel_offsets,
+    pattern.setting,
+)
 
 
 def explain(evidence: Evidence) -> Cause:
     row = evidence.rows[0]
-    return Cause(row.problem or "unknown", row.detail or "unknown")
+    a, b = (dump.tensors.get(row.key) for dump in (evidence.reference, evidence.other))
+    if a is None or b is None:
+        return form.absent(evidence)
+    with np.errstate(all="ignore"):
+        if row.problem in BY_PROBLEM:
+            return BY_PROBLEM[row.problem](evidence, a, b)
+        shape = common_shape(a, b)
+        if shape is None:
+            return form.shape(evidence, a, b)
+        if not a.has_values or not b.has_values:
+            return Cause("unknown", "unknown; only digests were captured, so there are no values to test")
+        return _explain_values(evidence, shape, a, b)
+
+
+def _explain_values(evidence: Evidence, shape: Shape, a: Tensor, b: Tensor) -> Cause:
+    row = evidence.rows[0]
+    worst, *others = _windows(shape, row.worst_index)
+    pair = Pair.read(evidence, worst)
+    if pair is None and a.size and b.size:
+        return form.nonfinite(evidence, a, b)
+    if pair is None or not pair.gap or (row.key.kind == "choice" and not shape):
+        return Cause(row.problem or "unknown", row.detail or "unknown")
+    if row.problem == "precision":
+        return _first(FOR_LOST_PRECISION, pair) or Cause("precision", row.detail or "one side loses precision")
+    if row.key.kind == "choice":
+        cause = _first(FOR_CHOICES, pair) or choices.describe_flips(pair)
+    else:
+        checks = [check for box in others if (check := Pair.read(evidence, box)) and (check.a.any() or check.b.any())]
+        cause = _first(FOR_VALUES, pair, *checks) or _first(FOR_PARTS, pair) or pattern.describe(pair)
+    notes = [f"only in {some}"] if (some := confined.numbered_siblings(pair)) else []
+    notes += [f"judged on {pair.a.size:,} of its {a.size:,} elements, around the worst"] if others else []
+    return dataclasses.replace(cause, text="; ".join([cause.text, *notes]))
+
+
+def _windows(shape: Shape, worst: tuple[int, ...] | None) -> list[Slab]:
+    """The window that holds the worst element, then the first and the last as cross-checks."""
+    boxes = list(slabs(shape, WINDOW))
+    inside = (
+        box for box in boxes if all(axis.start <= i < axis.stop for axis, i in zip(box, worst or (), strict=False))
+    )
+    main = next(inside, boxes[0])
+    return [main, *(box for box, _ in itertools.groupby((boxes[0], boxes[-1])) if box != main)]
+
+
+def _first(hypotheses: tuple[Hypothesis, ...], pair: Pair, *checks: Pair) -> Cause | None:
+    for hypothesis in hypotheses:
+        try:
+            cause = hypothesis(pair)
+            if cause and all(check.gap and (also := hypothesis(check)) and also.kind == cause.kind for check in checks):
+                return cause
+        except (ArithmeticError, IndexError, ValueError) as error:
+            # A finding without a cause is still a finding, and must not be lost to a tensor that no one foresaw.
+            warnings.warn(f"{hypothesis.__name__} could not test {pair.key}: {error}", RuntimeWarning, stacklevel=1)
+    return None

@@ -1,0 +1,84 @@
+"""The optimizer's scalars: the gradient norm, the clip factor and the learning rate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from alignment.compare.explain.boxes import WINDOW, read_box
+from alignment.compare.explain.evidence import Cause
+from alignment.compare.explain.pair import Pair, View, number
+from alignment.dump.model import Tensor, slabs
+
+MAX_GRADIENT_ELEMENTS = 1 << 27  # beyond this, reading every gradient again takes too long
+
+
+def _is(pair: Pair, name: str) -> bool:
+    return pair.key.kind == "optimizer" and pair.key.name == f"optimizer.{name}" and pair.a.size == 1
+
+
+def _exact(pair: Pair, view: View, formulas: Iterator[tuple[str, float]]) -> Iterator[tuple[str, np.ndarray]]:
+    """One number must match closely to mean anything."""
+    sharp = min(64 * pair.roundoff, pair.error / pair.gain)
+    return ((label, view.values) for label, value in formulas if math.isclose(value, view.values.item(), rel_tol=sharp))
+
+
+def learning_rate(pair: Pair) -> Cause | None:
+    if not _is(pair, "lr"):
+        return None
+    text = f"learning rate: {pair.each(number(pair.a.item()), number(pair.b.item()))}"
+    for ahead, behind in pair.suspects:
+        following = read_box(behind.dump.tensors.get(pair.key._replace(step=pair.key.step + 1)))
+        if following is not None and following.shape == ahead.values.shape and pair.fits(following, ahead.values):
+            return Cause("schedule", f"{text}; {ahead.name}'s schedule is one step ahead")
+    return Cause("schedule", text)
+
+
+def clip_formula(pair: Pair) -> Cause | None:
+    def formulas(view: View) -> Iterator[tuple[str, float]]:
+        recorded = read_box(view.given.tensors.get(pair.key._replace(name="optimizer.grad_norm")))
+        if recorded is None or recorded.size != 1 or (size := recorded.item()) <= 0:
+            return
+        yield "1 (no clipping)", 1.0
+        for limit in (view.setting("optimizer", "clip_grad"), float(f"{view.values.item() * size:.2g}")):
+            if limit:
+                yield f"{number(limit)} / (norm + 1e-06)", limit / (size + 1e-6)
+                yield f"{number(limit)} / norm", limit / size
+
+    if not _is(pair, "clip_factor"):
+        return None
+    return pair.contrast("clipping", "clip factor", lambda view: _exact(pair, view, formulas(view)))
+
+
+def _squares(tensor: Tensor) -> float:
+    parts = (read_box(tensor, box) for box in slabs(tensor.shape, WINDOW))
+    return sum(math.nan if part is None else float(np.square(part).sum()) for part in parts)
+
+
+def _norm_formulas(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
+    grads = [tensor for key, tensor in view.given.tensors.items() if key.kind == "grad" and key.step == pair.key.step]
+    if not grads or sum(tensor.size for tensor in grads) > MAX_GRADIENT_ELEMENTS:
+        return
+    total, groups = 0.0, dict[str, float]()
+    for tensor in grads:
+        square, parts = _squares(tensor), tensor.key.name.split(".")
+        total += square
+        names = {f"*.{part}.*" for part in parts[:-1] if not part.isdigit()}
+        names |= {".".join(parts[:n]) + ".*" for n in range(1, len(parts))}
+        for name in ["one-axis parameters"] * (len(tensor.shape) == 1) + sorted(names):
+            groups[name] = groups.get(name, 0.0) + square
+    yield "over all gradients", math.sqrt(total)
+    yield "squared", total
+    for name, square in groups.items():
+        # A group too small to show in the norm would match any small difference.
+        if square / total > 1e4 * pair.roundoff and square < total:
+            yield f"without {name}", math.sqrt(total - square)
+            yield f"with {name} counted twice", math.sqrt(total + square)
+
+
+def gradient_norm(pair: Pair) -> Cause | None:
+    if not _is(pair, "grad_norm"):
+        return None
+    return pair.contrast("clipping", "gradient norm", lambda view: _exact(pair, view, _norm_formulas(pair, view)))

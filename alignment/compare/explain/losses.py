@@ -1,0 +1,152 @@
+"""How per-token losses become one number, and how its gradient is shared out again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from alignment.compare.explain.boxes import read_box
+from alignment.compare.explain.counts import SHARP, batch_counts, microbatches
+from alignment.compare.explain.evidence import Cause
+from alignment.compare.explain.pair import Pair, View, number, slope
+from alignment.dump.dtypes import roundoff
+from alignment.dump.model import Dump
+
+
+def _token_losses(pair: Pair, dump: Dump) -> dict[int, np.ndarray]:
+    """By microbatch, the `[batch, sequence]` outputs that a scalar loss is made of."""
+    step, micro, _, name = pair.key
+    found = {}
+    for key, tensor in dump.tensors.items():
+        mine = (
+            key.kind == "output" and key.step == step and key.name.rpartition(".")[0] == name and len(tensor.shape) == 2
+        )
+        if mine and key.micro is not None and micro in (None, key.micro) and (values := read_box(tensor)) is not None:
+            found[key.micro] = values
+    return found
+
+
+def _mean(values: np.ndarray) -> float:
+    """Tokens that do not count were recorded as zero."""
+    return float(values.sum() / max(1, np.count_nonzero(values)))
+
+
+def _reductions(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
+    losses = _token_losses(pair, view.given)
+    if not losses:
+        return
+    total = sum(float(values.sum()) for values in losses.values())
+    counted = sum(np.count_nonzero(values) for values in losses.values())
+    yield f"the mean over the {counted} tokens that count", total / max(1, counted)
+    yield "the mean of the microbatches' means", float(np.mean([_mean(values) for values in losses.values()]))
+    yield "the sum of the microbatches' means", sum(_mean(values) for values in losses.values())
+    yield (
+        "the mean of the sequences' means",
+        float(np.mean([_mean(row) for values in losses.values() for row in values])),
+    )
+    yield "the sum", total
+    yield from ((f"the mean over microbatch {micro} alone", _mean(values)) for micro, values in losses.items())
+    counts = [batch_counts(view.dump, pair.key.step, micro) for micro in losses]
+    for name in counts[0]:
+        if n := sum(each.get(name, 0) for each in counts):
+            yield f"the sum divided by all {n} {name}", total / n
+    divisor = total / view.values.item() if view.values.item() else 0.0
+    if 1 < divisor < 0.01 / max(pair.noise, 1e-9):  # beyond that, some whole number always fits
+        yield f"the sum divided by {round(divisor)}", total / round(divisor)
+
+
+def _is_scalar_loss(pair: Pair) -> bool:
+    return pair.key.kind == "loss" and pair.a.size == 1
+
+
+def loss_reduction(pair: Pair) -> Cause | None:
+    def formulas(view: View) -> Iterator[tuple[str, np.ndarray]]:
+        sharp = 64 * max(pair.roundoff, roundoff("float64"))  # one number must match closely to mean anything
+        fitting = (
+            (label, value)
+            for label, value in _reductions(pair, view)
+            if math.isclose(value, view.values.item(), rel_tol=sharp)
+        )
+        return ((label, view.values) for label, _ in fitting)
+
+    return pair.contrast("averaging", "the loss", formulas) if _is_scalar_loss(pair) and pair.roundoff < SHARP else None
+
+
+def _other_losses(pair: Pair, dump: Dump) -> Iterator[tuple[str, float]]:
+    """Each other loss of this step, combined over microbatches in the usual ways."""
+    terms: dict[str, dict[int | None, float]] = {}
+    for key, tensor in dump.tensors.items():
+        wanted = key.kind == "loss" and key.step == pair.key.step and key.name != pair.key.name and tensor.size == 1
+        if wanted and pair.key.micro in (None, key.micro) and (value := read_box(tensor)) is not None:
+            terms.setdefault(key.name, {})[key.micro] = value.item()
+    for name, by_micro in terms.items():
+        values = list(by_micro.values())
+        yield name, float(np.mean(values))
+        labels = [batch_counts(dump, pair.key.step, micro or 0).get("labelled tokens", 0) for micro in by_micro]
+        if len(values) > 1 and sum(labels):
+            yield name, float(np.average(values, weights=labels))
+
+
+def added_loss(pair: Pair) -> Cause | None:
+    """With one number to go by, the weight of the added term has to come out as a round one."""
+    if not _is_scalar_loss(pair):
+        return None
+    first, second = pair.a.item(), pair.b.item()
+    precision = max(16 * pair.roundoff, 0.0 if pair.evidence.isolated else pair.noise) * max(abs(first), abs(second))
+    if precision > 1e-4 * abs(second - first):
+        return None
+    side = pair.other if second > first else pair.reference
+    for name, term in _other_losses(pair, side.given):
+        weight = float(f"{abs(second - first) / term:.2g}") if term else 0.0
+        if abs(weight * term - abs(second - first)) <= precision:
+            return Cause("term", f"the loss on {side.name} includes {number(weight)} times {name}")
+    return None
+
+
+def _is_per_token(pair: Pair) -> bool:
+    return pair.sequence_axes == (1,) and pair.a.ndim == 2 and pair.key.phase != "load"
+
+
+def loss_mask(pair: Pair) -> Cause | None:
+    """One number per token, zero at other tokens on each side, and otherwise in proportion."""
+    both = (pair.a != 0) & (pair.b != 0)
+    counted = [np.count_nonzero(view.values) for view in pair.views]
+    if not _is_per_token(pair) or both.sum() == max(counted) or both.sum() < 2:
+        return None
+    if not pair.fits(slope(pair.b[both], pair.a[both]) * pair.a[both], pair.b[both]):
+        return None
+    text = f"another mask: the tokens that count are {pair.each(*counted)}"
+    extra = (pair.a != 0) != (pair.b != 0)
+    for name, skipped, what in (("attention_mask", 0, "padding"), ("labels", -1, "ignored labels")):
+        if (batch := pair.batch(name)) is not None and (batch[extra] <= skipped).all():
+            return Cause("mask", f"{text}; they disagree on {what}")
+    return Cause("mask", text)
+
+
+def microbatch_weights(pair: Pair) -> Cause | None:
+    """A factor that differs by microbatch, and undoes or applies each one's token count."""
+    key, products = pair.key, []
+    micros = microbatches(pair.reference.dump, key.step)
+    if (
+        key.micro is None
+        or key.phase != "backward"
+        or len(micros) < 2
+        or not pair.fits(slope(pair.b, pair.a) * pair.a, pair.b)
+    ):
+        return None
+    for micro in micros:
+        a, b = (read_box(view.dump.tensors.get(key._replace(micro=micro)), pair.box) for view in pair.views)
+        tokens = batch_counts(pair.reference.dump, key.step, micro).get("labelled tokens")
+        if a is None or b is None or a.shape != b.shape or not tokens or not pair.close(slope(b, a) * a, b):
+            return None
+        products.append((float(slope(b, a)), tokens))
+    factors, counts = np.array(products).T
+    if pair.close(factors.mean(), factors):
+        return None
+    for (suspect, witness), evened in zip(pair.suspects, (factors * counts, factors / counts), strict=True):
+        if pair.close(evened.mean(), evened):
+            text = f"{suspect.name} weighs each microbatch equally, and {witness.name} each token"
+            return Cause("averaging", f"a mean of microbatch means: {text}")
+    return None
