@@ -20,6 +20,7 @@ VERSION = 1
 RESULT_FILE = "result.json"
 ROWS_FILE = "tensors.jsonl"
 REPORT_FILE = "report.html"
+RUN_MARK = ".align-run"  # in a run directory from its start, so also in one that never got a result
 
 Gate = Literal["rounding", "bitwise"]
 Verdict = Literal["bitwise", "rounding", "diverged", "error"]
