@@ -16,7 +16,9 @@ def code_file(dump: Path, rank: int) -> Path:
 def write_code_list(dump: Path, rank: int) -> None:
     """Every module and shared library that is loaded, and the folders where a new one could shadow them."""
     # Lazy modules import on attribute access, so read their dictionaries directly.
-    modules = [object.__getattribute__(m, "__dict__") for m in list(sys.modules.values()) if issubclass(type(m), type(sys))]
+    modules = [
+        object.__getattribute__(m, "__dict__") for m in list(sys.modules.values()) if issubclass(type(m), type(sys))
+    ]
     files = {file for module in modules if isinstance(file := module.get("__file__"), str)}
     maps = Path("/proc/self/maps")
     if maps.exists():

@@ -89,9 +89,9 @@ def _apply(raw: dict[str, Any], override: str) -> None:
         node = node[key]
         if not isinstance(node, dict):
             raise AlignError(f"--set {override}: {key} holds a value, not further keys")
-    # A file name is text even when it holds a `#` or a `:`.
-    is_path = leaf in ("path", "patch", "python") and text not in ("", "null")
-    node[leaf] = text if is_path else _string_keys(parse_yaml(text, f"--set {override}"))
+    # A file name is text even when it holds a `#` or a `:`, and so is a pattern that YAML would take for an alias.
+    is_text = (leaf in ("path", "patch", "python") and text not in ("", "null")) or text.startswith("*")
+    node[leaf] = text if is_text else _string_keys(parse_yaml(text, f"--set {override}"))
 
 
 def _anchor_paths(raw: dict[str, Any], base: Path) -> None:

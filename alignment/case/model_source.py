@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,7 +55,8 @@ def override_config(config: dict[str, Any], overrides: dict[str, Any], where: ob
     for key, value in overrides.items():
         if key not in known:
             raise AlignError(f"{where}: unknown key {prefix}{key}{did_you_mean(key, known)}")
-        if isinstance(config.get(key), int | float) and not isinstance(value, int | float | None):
+        is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+        if isinstance(config.get(key), int | float) and not (is_number or value is None):
             raise AlignError(f"{where}: {prefix}{key} must be like {json.dumps(config[key])}, found {value!r}")
     merged = config | _fold_mtp_alias(overrides, where)
     if "rope_theta" in overrides and isinstance(merged.get("rope_parameters"), dict):

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from alignment.case.load import load_case
-from alignment.cli.launch_flags import add_launch_arguments, launch_choices
+from alignment.cli.launch_flags import add_launch_arguments, launch_arguments, launch_choices
 from alignment.report.terminal import render
 from alignment.result import Result
 from alignment.run.case_run import RunOptions, run_case
@@ -35,13 +35,14 @@ def print_result(result: Result, *, as_json: bool) -> None:
 def execute(args: argparse.Namespace) -> int:
     flags = ["--gate", args.gate] * (args.gate != "rounding") + ["--no-baseline"] * args.no_baseline
     flags += ["--backend", args.backend] if args.backend else []
+    choices = launch_choices(args)
     options = RunOptions(
         gate=args.gate,
         out=args.out,
         baseline=not args.no_baseline,
         fresh=args.fresh,
-        launch=launch_choices(args),
-        flags=tuple(flags),
+        launch=choices,
+        flags=(*flags, *launch_arguments(choices)),
     )
     result = run_case(load_case(args.case, args.set, args.backend), options).result
     print_result(result, as_json=args.json)

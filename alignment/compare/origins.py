@@ -93,7 +93,8 @@ def _while_isolated(tree: ModuleTree, rows: Sequence[Row]) -> list[Row]:
 def _nonfinite(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
     """The reference's own NaN is not passed on, and spreads through the reference."""
     spread = [row.key for row in rows if row.problem == "nonfinite" and tree.tensor(row.key).finite is False]
-    owners.update(dict.fromkeys(spread, owners[spread[0]]))
+    if spread:
+        owners.update(dict.fromkeys(spread, owners[spread[0]]))
 
 
 def _absent(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:

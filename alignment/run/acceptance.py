@@ -51,7 +51,8 @@ class Acceptance:
                 accepted.append(finding.model_copy(update={"accepted": known.reason}))
             else:
                 failing.append(finding)
-        for entry in (*self._waivers, *self._known):
+        entries: list[Waiver | KnownDivergence] = [*self._waivers, *self._known]
+        for entry in entries:
             if entry not in self._occurred:
                 section = "waive" if isinstance(entry, Waiver) else "known"
                 cause = f"listed under `{section}` ({entry.reason}), but it no longer occurs; remove it from the case"

@@ -117,7 +117,7 @@ def _freeze_command(plan: Plan, *flags: str) -> str:
 
 def _why_another_case(plan: Plan) -> str | None:
     if changing := changing_overrides(plan):
-        return f"--set {changing[0]}"
+        return f"setting {changing[0].partition('=')[0]}"
     if not plan.loaded.overrides:
         return None
     unchanged = load_case(plan.loaded.path, backend=plan.loaded.backend)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
+import os
 import shlex
 import time
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from alignment.case.plan import Plan, make_plan
 from alignment.compare.findings import failing
 from alignment.dump.model import Dump
 from alignment.errors import AlignError
+from alignment.launch.agents.redact import Redactor
 from alignment.launch.pins.state import gate_state
 from alignment.launch.prepare import LaunchChoices
 from alignment.report.run_page import write_run_report
@@ -56,10 +58,14 @@ class Outcome:
 def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
     """A failure to compare is a result too, with the verdict `error`, and is saved like any other."""
     started = time.monotonic()
-    sets = [word for override in loaded.overrides for word in ("--set", override)]
-    result = Result(case=loaded.name, verdict="error", gate=options.gate, precision=loaded.case.precision)
+    case = loaded.case
+    redact = Redactor(os.environ, case.launch.env, dict(options.launch.env), *(s.env for s in case.sides.values()))
+    overrides = [redact(override) for override in loaded.overrides]
+    flags = [word for override in overrides for word in ("--set", override)]
+    flags += map(redact, options.flags)
+    result = Result(case=loaded.name, verdict="error", gate=options.gate, precision=case.precision)
     result.started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
-    result.rerun = shlex.join(["align", "run", case_argument(loaded.path), *sets, *options.flags])
+    result.rerun = shlex.join(["align", "run", case_argument(loaded.path), *flags])
     outcome = Outcome(result)
     with run_directory(loaded.name, options.out, options.root) as directory:
         result.directory = str(directory)
@@ -72,9 +78,7 @@ def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
             )
         except AlignError as error:
             result.verdict, result.error = "error", str(error)
-        result.gate_state = gate_state(
-            result.sides, result.verdict != "error", loaded.overrides, freezing=options.freezing
-        )
+        result.gate_state = gate_state(result.sides, result.verdict != "error", overrides, freezing=options.freezing)
         result.seconds = round(time.monotonic() - started, 1)
         result.save(directory)
         write_run_report(result, directory, directory / REPORT_FILE)

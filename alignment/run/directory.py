@@ -29,10 +29,14 @@ def _lock(directory: Path) -> FileLock:
     return FileLock(directory / f"{_LOCK}.lock", timeout=0)
 
 
+def run_path(case: str, out: Path | None = None, root: Path = DEFAULT_ROOT) -> Path:
+    return (out or root / case / _stamp()).absolute()
+
+
 @contextlib.contextmanager
 def run_directory(case: str, out: Path | None = None, root: Path = DEFAULT_ROOT) -> Iterator[Path]:
     """`out` itself, or a new directory under `root` with a `latest` link beside it."""
-    directory = (out or root / case / _stamp()).absolute()
+    directory = run_path(case, out, root)
     try:
         directory.mkdir(parents=True, exist_ok=True)
         lock = _lock(directory).acquire()
@@ -76,7 +80,7 @@ def prune(root: Path, keep: int, *, dumps_only: bool = False, dry_run: bool = Fa
     if not root.is_dir():
         raise AlignError(f"{root}: no such directory")
     for case in sorted(path for path in root.iterdir() if path.is_dir() and not path.is_symlink()):
-        marks = sorted(case.glob(f"*/{_LOCK}"), key=lambda mark: mark.stat().st_mtime_ns, reverse=True)
+        marks = sorted(case.glob(f"*/{_LOCK}"), key=lambda mark: (mark.stat().st_mtime_ns, mark), reverse=True)
         for directory in [mark.parent for mark in marks if not mark.parent.is_symlink()][keep:]:
             with contextlib.suppress(Timeout), _lock(directory):
                 if not dry_run:

@@ -42,7 +42,7 @@ def _entry(key: str) -> Path:
     return locations.cache() / "reuse" / f"{key}.json"
 
 
-def _code_state(dump: Path, ranks: int) -> tuple[str, int]:
+def code_state(dump: Path, ranks: int) -> tuple[str, int]:
     """A digest of the state of the code that wrote `dump`, and when any of it last changed."""
     lists = [read_json_object(code_file(dump, rank)) for rank in range(ranks)]
     state, changed = xxhash.xxh3_128(), 0
@@ -62,7 +62,7 @@ def remember(key: str, job: Job, started_ns: int) -> None:
     """Note where a finished dump is, unless its code was edited while it ran. Failing to note it is no error."""
     dump = Path(job.out)
     with contextlib.suppress(AlignError):
-        code, changed = _code_state(dump, job.parallel.world_size)
+        code, changed = code_state(dump, job.parallel.world_size)
         if changed < started_ns:
             write_atomic(_entry(key), json.dumps({"dump": job.out, "run": job.run, "code": code}))
 
@@ -75,7 +75,7 @@ def recall(key: str, job: Job) -> Path | None:
         source = Path(entry["dump"])
         if read_json_object(source / layout.manifest_name(0))["run"] != entry["run"]:
             return None
-        if _code_state(source, job.parallel.world_size)[0] != entry["code"]:
+        if code_state(source, job.parallel.world_size)[0] != entry["code"]:
             return None
         shutil.copytree(source, target, copy_function=_link_or_copy)
         open_dump(target, verify=True)

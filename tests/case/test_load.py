@@ -1,0 +1,119 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from alignment import locations
+from alignment.case.identity import changing_overrides, identity
+from alignment.case.load import case_files, load_case
+from alignment.case.plan import make_plan
+from alignment.errors import AlignError
+
+CASE = """\
+model: {tiny: glm_moe_dsa}
+train: {steps: 2, lr: 1e-6}
+sides:
+  torch: &side {backend: megatron, patch: fix.py}
+  paddle: *side
+"""
+
+
+def plan(*overrides, case="glm52"):
+    return make_plan(load_case(case, overrides))
+
+
+@pytest.mark.parametrize(
+    "path", [p for p in case_files(locations.bundled() / "configs") if p.stem != "smollm2"], ids=lambda p: p.stem
+)
+def test_bundled_cases_keep_their_naming_rule(path):
+    case = plan(case=path).case
+    assert list(case.sides) == ["torch", "paddle"]
+    assert case.precision == {"fp32": "float32", "bf16": "bfloat16"}.get(path.stem.rpartition("_")[2], "lifted")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stepz=2", "unknown key train.stepz; did you mean 'steps'"),
+        ("model.rms_norm_epz=1e-6", "unknown key model.rms_norm_epz; did you mean 'rms_norm_eps'"),
+        ("sides.paddle.model.rms_norm_epz=1e-6", "unknown key sides.paddle.model.rms_norm_epz"),
+        ("sides.paddle.train.lrr=1", "unknown key sides.paddle.train.lrr"),
+        ("sides.padle.patch=x.py", "no side 'padle'"),
+        ("sides.paddle.patch=absent.py", "absent.py: no such file"),
+        ("sides.paddle.train.steps=1", "both sides read the same batches"),
+        ("train.steps=0", "train.steps: Input should be greater than 0"),
+        ("train.steps=true", "train.steps"),
+        ("train.lr=.nan", "train.lr"),
+        ("train.steps", "expected KEY=VALUE"),
+        ("precision.x=1", "precision holds a value"),
+        ("model.hidden_size=big", "model.hidden_size must be like 64"),
+        ("model.rms_norm_eps=.nan", "model.rms_norm_eps"),
+        ("model.tiny=gpt2", "`tiny` as one of"),
+        ("model.path=./absent", "neither a folder nor a hub name"),
+        ("capture.include=*.nothing", "matches no module"),
+        ("capture.exclude=*", "leaves no module"),
+        ("capture.steps=[]", "names none of the 100 steps"),
+        ("sides.paddle.backend=transformers", "--set model.num_nextn_predict_layers=0"),
+        ("sides.torch.parallel={tp: 3, sp: true}", r"attention heads \(4\) cannot be divided over tp=3"),
+        ("sides.torch.parallel.tp=2", "needs sp: true"),
+        ("sides.torch.parallel.pp=4", "stage 1 would start on layer 1, which shares"),
+        ("sides.torch.parallel.ep=4", r"microbatches \(2\) cannot be divided over dp=4"),
+        ("sides.paddle.parallel.pp=2", "backend paddle does not support pp"),
+    ],
+)
+def test_a_bad_case_is_refused_with_its_cause(override, message):
+    with pytest.raises(AlignError, match=message):
+        plan(override)
+
+
+def test_the_mtp_alias_sets_the_depth_and_may_not_conflict():
+    assert plan("model.mtp_num_layers=0").sides["torch"].model.mtp_layers == 0
+    with pytest.raises(AlignError, match=r"mtp_num_layers \(0\) conflicts"):
+        plan("model.mtp_num_layers=0", "model.num_nextn_predict_layers=1")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_case_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
+    (tmp_path / "a.yaml").write_text(CASE)
+    (tmp_path / "b.yaml").write_bytes(CASE.replace("\n", "\r\n").encode(encoding))
+    assert load_case(tmp_path / "b.yaml").case == load_case(tmp_path / "a.yaml").case
+    assert load_case(tmp_path / "b.yaml").case.train.lr == 1e-6
+
+
+def test_paths_are_relative_to_where_they_were_written_and_an_alias_does_not_share_overrides(tmp_path, monkeypatch):
+    (tmp_path / "cases").mkdir()
+    (tmp_path / "cases/a.yaml").write_text(CASE)
+    monkeypatch.chdir(tmp_path)
+    sides = load_case("cases/a.yaml", ["sides.paddle.patch=try #2.py"]).case.sides
+    assert (sides["torch"].patch, sides["paddle"].patch) == (f"{tmp_path}/cases/fix.py", f"{tmp_path}/try #2.py")
+
+
+def test_backend_fills_in_an_open_side_and_may_not_contradict_the_case():
+    assert load_case("glm52", ["sides.paddle.backend=null"], "paddle").case.sides["paddle"].backend == "paddle"
+    with pytest.raises(AlignError, match="contradicts the case"):
+        load_case("glm52", backend="transformers")
+
+
+def test_both_sides_are_padded_for_the_more_demanding_layout():
+    sides = plan("sides.torch.parallel={tp: 2, sp: true}").sides
+    assert [side.recipe.pad_multiple for side in sides.values()] == [4, 4]
+
+
+def test_identity_follows_the_case_and_not_one_side_or_the_step_count():
+    base = identity(plan())
+    assert identity(plan("train.steps=2", "sides.paddle.model.rms_norm_eps=1e-6")) == base
+    for override, part in [("model.seed=1", "model"), ("data.seed=1", "data"), ("train.lr=0.1", "recipe")]:
+        assert [name for name, value in identity(plan(override)).items() if value != base[name]] == [part]
+        assert changing_overrides(plan("train.steps=2", override)) == [override]
+
+
+@given(
+    st.sampled_from(
+        ["model.", "model.index_topk_freq", "model.indexer_types", "train.lr", "data", "sides", "capture."]
+    ),
+    st.text(" .=[]{}:,*&!-01ae", max_size=8),
+)
+def test_any_override_gives_a_plan_or_a_clear_error(key, value):
+    try:
+        assert plan(f"{key}={value}").sides
+    except AlignError as error:
+        assert "glm52" in str(error) or "--set" in str(error)

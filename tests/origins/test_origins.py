@@ -1,0 +1,82 @@
+"""Which code an isolated run's differing tensors are put down to."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from alignment.compare.bits import count_bits
+from alignment.compare.findings import origins
+from alignment.compare.judge import judge
+from alignment.dump.dtypes import encode
+from alignment.dump.keys import Key
+from alignment.dump.model import Dump, Tensor
+
+FORWARD = """
+input net.block; input net.block.norm; output net.block.norm; output net.block.left; output net.block.right;
+input net.block.scorer; scores net.block.scorer; loss net.block.scorer.loss; input net.block.out; output net.block.out;
+output net.block; input head; output head"""
+MODULES = ["head", "net.block.out", "net.block.scorer", "net.block.right", "net.block.left", "net.block.norm"]
+
+
+def keys():
+    forward = [tuple(item.split()) for item in FORWARD.split(";")]
+    backward = [(f"{kind}_grad", name) for kind, name in reversed(forward) if kind in ("input", "output")]
+    parameters = {kind: [(kind, f"{name}.weight") for name in MODULES] for kind in ("weight", "grad", "updated")}
+    order = [*parameters["weight"], *forward, *backward, *parameters["grad"], *parameters["updated"]]
+    return [Key(1, None, kind, name) for kind, name in order]
+
+
+def dump(changes):
+    tensors = {}
+    for seed, key in enumerate(keys()):
+        change = changes.get(f"{key.kind} {key.name}", 1.0)
+        if change is not None:
+            native = key.name.replace("left", "fused").replace("right", "fused")
+            tensors[key] = Tensor.of(key, np.random.default_rng(seed).normal(size=(3, 4)) * change, native=native)
+            tensors[key].pieces[0].finite = bool(np.isfinite(change))
+    return Dump(Path(), tensors)
+
+
+def found(other, reference=None):
+    other = dict.fromkeys(other, 2.0) if isinstance(other, list) else other
+    a, b = dump(reference or {}), dump(other)
+    return [f"{finding.phase} {finding.name}" for finding in origins(a, b, judge(a, b), ("a", "b"))]
+
+
+@pytest.mark.parametrize(
+    ("differing", "expected"),
+    [
+        (["output net.block.norm", "input_grad net.block.norm", "grad net.block.norm.weight"], ["forward net.block.norm"]),
+        (["input net.block.out", "output_grad net.block.norm"], ["forward net.block"]),
+        (["output net.block.norm", "input_grad head"], ["forward net.block.norm", "backward head"]),
+        (["grad net.block.norm.weight"], ["backward net.block.norm.weight"]),
+        (["weight head.weight"], ["load head.weight"]),
+        (["updated head.weight"], ["update head.weight"]),
+        ([f"updated {name}.weight" for name in MODULES], ["update optimizer"]),
+        ([f"grad {name}.weight" for name in MODULES], ["backward model"]),
+        (["output net.block.left", "output net.block.right", "input_grad net.block"], ["forward net.block.left"]),
+        (["loss net.block.scorer.loss", "input net.block.out", "grad net.block.scorer.weight"], ["forward net.block"]),
+        (["scores net.block.scorer", "input net.block.out"], ["forward net.block.scorer", "forward net.block"]),
+    ],
+)  # fmt: skip
+def test_each_fault_is_one_origin(differing, expected):
+    assert found(differing) == expected
+
+
+def test_a_cut_graph_is_one_origin_with_the_gradients_that_it_starves():
+    cut = {"output_grad net.block.out": None, "input_grad net.block.out": None, "grad net.block.out.weight": 0.0}
+    assert found(cut) == ["backward net.block"]
+
+
+def test_the_references_nan_is_named_where_it_starts():
+    spread = dict.fromkeys(["output net.block.out", "output net.block", "input head", "output head"], np.nan)
+    assert found({}, spread) == ["forward net.block.out"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+def test_ulps_are_counted_in_the_tensors_own_dtype(dtype):
+    raw = encode(np.array([1.5, 3e-9, -700.0, 0.0]), dtype)
+    moved = (raw.view(f"u{raw.itemsize}") + np.array([0, 3, 1, 1], f"u{raw.itemsize}")).view(raw.dtype)
+    bits = count_bits(*(Tensor.of(keys()[0], x, dtype) for x in (raw, moved)))
+    assert (bits.elements, bits.of, bits.max_ulps) == (3, 4, 3)

@@ -1,0 +1,95 @@
+"""The parts of a run that need no framework."""
+
+import json
+import os
+
+import pytest
+
+from alignment.backends.code_state import code_file
+from alignment.case.load import load_case
+from alignment.case.plan import make_plan
+from alignment.case.schema import Waiver
+from alignment.dump.keys import Key
+from alignment.dump.model import Dump
+from alignment.errors import AlignError
+from alignment.result import Row
+from alignment.run import reuse
+from alignment.run.acceptance import Acceptance
+from alignment.run.completeness import expected_keys, require_complete
+from alignment.run.directory import prune, run_directory
+
+LOSS = Key(1, None, "loss", "loss")
+
+
+@pytest.mark.parametrize(
+    ("row", "status"),
+    [
+        (Row(LOSS, "diverged", 1e-7, 1e-7, 1e-10), "waived"),
+        (Row(LOSS, "diverged", 1e-7, 1e-5, 1e-10), "diverged"),
+        (Row(LOSS, "diverged", float("nan"), float("nan"), 1e-10, problem="nonfinite"), "diverged"),
+        (Row(LOSS, "missing"), "missing"),
+        (Row(LOSS._replace(name="mtp_loss"), "diverged", 1e-7, 1e-7, 1e-10), "diverged"),
+    ],
+)
+def test_a_waiver_covers_only_its_tensor_up_to_its_bound(row, status):
+    Acceptance([Waiver(name="loss", bound=1e-6, reason="summed in another order")], []).waive([row])
+    assert row.status == status
+
+
+def test_a_waiver_that_is_no_longer_needed_fails():
+    acceptance = Acceptance([Waiver(name="loss", bound=1e-6, reason="why")], [])
+    acceptance.waive([Row(LOSS, "rounding", 1e-15, 1e-15, 1e-10)])
+    assert [finding.cause_kind for finding in acceptance.sort([])[0]] == ["no_longer_occurs"]
+
+
+@pytest.mark.parametrize("kind", ["loss", "choice", "grad", "updated", "batch"])
+def test_a_dump_that_lacks_a_planned_tensor_is_an_error(tmp_path, kind):
+    plan = make_plan(load_case("glm52", ["train.steps=5"]))
+    job, model = plan.job("torch", tmp_path, tmp_path, "cpu"), plan.sides["torch"].model
+    tensors = dict.fromkeys(expected_keys(job, model))
+    assert require_complete(Dump(tmp_path, tensors), job, model) == set()
+    del tensors[[key for key in tensors if key.kind == kind][-1]]
+    with pytest.raises(AlignError, match=rf"side torch did not produce .* \({kind}, step 5"):
+        require_complete(Dump(tmp_path, tensors), job, model)
+
+
+def test_an_edited_library_file_or_a_new_package_ends_reuse(tmp_path):
+    library, dump = tmp_path / "site/library.py", tmp_path / "run/side/dump"
+    for folder in (library.parent, dump):
+        folder.mkdir(parents=True)
+    library.write_text("eps = 1e-5")
+    code_file(dump, 0).write_text(json.dumps({"files": [str(library)], "folders": [str(library.parent)]}))
+    states = [reuse.code_state(dump, 1)[0], reuse.code_state(dump, 1)[0]]
+    library.write_text("eps = 1e-6")
+    os.utime(library, ns=(1, 1))
+    states.append(reuse.code_state(dump, 1)[0])
+    (library.parent / "megatron").mkdir()
+    states.append(reuse.code_state(dump, 1)[0])
+    assert states[0] == states[1] and len(set(states)) == 3
+
+
+def test_a_run_directory_is_exclusive_and_an_earlier_run_in_it_is_kept(tmp_path):
+    with run_directory("case", tmp_path) as directory:
+        (directory / "result.json").write_text("first")
+        with pytest.raises(AlignError, match="another run"), run_directory("case", tmp_path):
+            pass
+    with run_directory("case", tmp_path):
+        assert [path.read_text() for path in tmp_path.glob(".earlier/*/result.json")] == ["first"]
+        assert not (tmp_path / "result.json").exists()
+
+
+def test_a_folder_with_the_users_own_result_is_refused(tmp_path):
+    (tmp_path / "result.json").write_text("mine")
+    with pytest.raises(AlignError, match="not from a run"), run_directory("case", tmp_path):
+        pass
+
+
+def test_pruning_spares_the_newest_runs_those_in_progress_and_other_folders(tmp_path):
+    (tmp_path / "case/notes").mkdir(parents=True)
+    with run_directory("case", root=tmp_path) as running:
+        runs = []
+        for _ in range(3):
+            with run_directory("case", root=tmp_path) as directory:
+                runs.append(directory)
+        assert sorted(prune(tmp_path, keep=1)) == runs[:2]
+    assert {path.name for path in (tmp_path / "case").iterdir()} == {"notes", "latest", running.name, runs[2].name}
