@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from alignment.dump.dtypes import is_float
 from alignment.dump.model import Shape, Slab, Tensor, slabs
 
 SLAB_ELEMENTS = 1 << 17
@@ -74,7 +76,7 @@ def measure(reference: Tensor, other: Tensor) -> Distance:
 def measure_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Distance]:
     """`measure` for each pair, on all cores. A pair that `known_identical` vouches for is not read."""
     distances = [Distance(identical=True)] * len(pairs)
-    large = []
+    large, alike = [], defaultdict(list)
     for number, (a, b) in enumerate(pairs):
         if a.shape != b.shape:
             raise ValueError(f"{a.key}: shapes {a.shape} and {b.shape} have no distance")
@@ -82,8 +84,13 @@ def measure_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Distance]:
             continue
         if a.size > SLAB_ELEMENTS // 2:
             large.append(number)
-        else:  # threads would only queue for the interpreter lock
-            distances[number] = _distance(a, b, _tally(a.read(), b.read()))
+        else:
+            alike[a.dtype, b.dtype, a.size].append(number)
+    for (*_, size), numbers in alike.items():  # threads would only queue for the interpreter lock
+        count = SLAB_ELEMENTS // max(size, 1)
+        for batch in (numbers[start : start + count] for start in range(0, len(numbers), count)):
+            for number, distance in zip(batch, _measure_stacked([pairs[n] for n in batch]), strict=True):
+                distances[number] = distance
     tallies = dict.fromkeys(large, _Tally())
     tasks = [(n, box) for n in large for box in slabs(pairs[n][0].shape, SLAB_ELEMENTS * SLABS_PER_TASK)]
     with ThreadPoolExecutor(min(_cores(), MAX_THREADS)) as pool:
@@ -104,11 +111,41 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _measure_stacked(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[Distance]:
+    """Small tensors of one size and dtype, as the rows of one array: a call of numpy costs more than their elements.
+
+    That covers floats of ordinary size that differ. The rest go the general way.
+    """
+    values = [(a.read().reshape(-1), b.read().reshape(-1)) for a, b in pairs]
+    first, second = pairs[0]
+    if len(pairs) == 1 or not (first.size and is_float(first.dtype) and is_float(second.dtype)):
+        yield from (_distance(*pair, _tally(*both)) for pair, both in zip(pairs, values, strict=True))
+        return
+    low, high = _SAFE_RANGE[np.dtype(np.float64)]
+    with np.errstate(all="ignore"):
+        ours, theirs = (np.array(side, np.float64) for side in zip(*values, strict=True))
+        gaps = np.abs(theirs - ours)
+        rel_l2 = np.sqrt(np.einsum("ij,ij->i", gaps, gaps)) / np.sqrt(np.einsum("ij,ij->i", ours, ours))
+        columns = (each.tolist() for each in (rel_l2, gaps.max(1), np.abs(ours).max(1), gaps.argmax(1)))
+    for (a, b), both, l2, gap, peak, worst in zip(pairs, values, *columns, strict=True):
+        if low <= gap <= high and low <= peak <= high:
+            yield Distance(l2, gap / peak, _index(worst, a.shape), abs_max=gap)
+        else:
+            yield _distance(a, b, _tally(*both))
+
+
+def _index(position: int, shape: Shape) -> Shape:
+    index: Shape = ()
+    for size in reversed(shape):
+        position, index = position // size, (position % size, *index)
+    return index
+
+
 def _distance(a: Tensor, b: Tensor, tally: _Tally) -> Distance:
     identical = tally.same_bits and a.dtype == b.dtype
     if not tally.gap.peak and not any(tally.nonfinite):
         return Distance(identical=identical)
-    worst = tuple(map(int, np.unravel_index(tally.worst, a.shape)))
+    worst = _index(tally.worst, a.shape)
     if any(tally.nonfinite):
         return Distance(math.nan, math.nan, worst, identical, tally.nonfinite, math.nan)
     rel_l2 = rel_max = math.inf

@@ -25,7 +25,7 @@ MAX_ELEMENTS = 1 << 48
 
 def parse_sizes(values: object) -> Shape:
     """A list of sizes or positions from a file. ValueError for anything else."""
-    if type(values) is not list or not all(type(value) is int and value >= 0 for value in values):
+    if type(values) is not list or (values and (set(map(type, values)) != {int} or min(values) < 0)):
         raise ValueError(f"{values!r:.80} is not a list of sizes")
     return tuple(values)
 
@@ -51,12 +51,12 @@ class FileStorage:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         out = np.empty(stop - start, self.dtype)
-        pending, position = out.view(np.uint8), self.offset + start * self.dtype.itemsize
+        pending, position = out.view(np.uint8).data, self.offset + start * self.dtype.itemsize
         try:
             file = os.open(self.path, os.O_RDONLY)
             try:
-                while pending.size:
-                    count = os.preadv(file, [pending.data], position)
+                while pending:
+                    count = os.preadv(file, [pending], position)
                     if not count:
                         raise AlignError(f"{self.path}: truncated: it ends inside a tensor")
                     pending, position = pending[count:], position + count
@@ -148,10 +148,13 @@ class Tensor:
 
     def read(self, slab: Slab | None = None) -> np.ndarray:
         """Decoded values of the whole tensor or of any box in it. `slabs` gives those that waste no reading."""
+        piece = self.pieces[0]
+        if len(self.pieces) == 1 and slab is None and piece.storage and piece.shape == self.shape:
+            return decode(piece.storage.read(0, self.size), self.dtype).reshape(self.shape)  # the usual case, quickly
         slab = slab or tuple(slice(0, size) for size in self.shape)
-        shape = tuple(axis.stop - axis.start for axis in slab)
         if len(self.pieces) == 1:
-            return self._read_box(self.pieces[0], slab)
+            return self._read_box(piece, slab)
+        shape = tuple(axis.stop - axis.start for axis in slab)
         summed = any(piece.summand for piece in self.pieces)
         plain = decode(np.zeros(0, DTYPES[self.dtype].storage), self.dtype).dtype
         out = np.zeros(shape, np.float64 if summed and is_float(self.dtype) else plain)

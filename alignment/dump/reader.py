@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import hashlib
 import json
 import math
@@ -30,6 +32,19 @@ def is_dump(path: Path) -> bool:
     return path.is_dir() and any(path.glob("rank*.index.jsonl"))
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Records make no cycles, and searching them for some takes a third of the time of opening a dump."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def open_dump(path: Path, *, verify: bool = False) -> Dump:
     """Check manifests, indexes and file sizes, and rehash each file that was touched or copied since it was written.
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from alignment.compare import measure as module
 from alignment.compare.measure import measure, measure_all
-from alignment.dump.dtypes import DTYPES, decode, encode
+from alignment.dump.dtypes import DTYPES, decode, encode, is_float
 from alignment.dump.keys import Key
 from alignment.dump.model import ArrayStorage, Piece, Tensor
 
@@ -77,6 +77,25 @@ def test_distances_equal_those_of_exact_arithmetic(pair, slab):
     ours, theirs = (each.pieces[0].storage.read(0, a.size).tobytes() for each in pair)
     assert found.identical == (a.dtype == b.dtype and ours == theirs)
     assert found.nonfinite == (0, 0)
+
+
+@settings(quick, max_examples=100)
+@given(pairs())
+def test_small_tensors_measured_together_are_as_far_apart_as_alone(pair):
+    a, b = pair
+    spoilt = tensor(np.full(a.shape, np.nan), b.dtype) if is_float(b.dtype) else b
+    batch = [(a, b), (a, spoilt), (a, a), (b, a), (a, b)]
+    for together, alone in zip(measure_all(batch), (measure(*each) for each in batch), strict=True):
+        numbers = [(each.rel_l2, each.rel_max) for each in (together, alone)]
+        assert numbers[0] == pytest.approx(numbers[1], rel=1e-6, abs=1e-320, nan_ok=True)
+        assert (together.identical, together.nonfinite) == (alone.identical, alone.nonfinite)
+        assert (together.worst_index is None) == (alone.worst_index is None)
+
+
+def test_the_worst_element_of_each_small_tensor_is_located_in_its_own_shape():
+    moved = np.r_[np.ones(4), 2, 1]
+    found = measure_all([(tensor(np.ones(shape)), tensor(moved.reshape(shape))) for shape in [(2, 3), (3, 2), (6,)]])
+    assert [each.worst_index for each in found] == [(1, 1), (2, 0), (4,)]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,173 @@
+"""Time `align diff` as a whole process, beside numpy's and torch's assert-close. See docs/performance.md.
+
+python benchmarks/diff_speed.py [--scale 0.05] [--only peers scaling small startup] [--scratch DIR]
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+TENSOR_SHAPE = (2048, 2048)  # 16 MiB of float32
+ALIGN = (sys.executable, "-m", "alignment")
+
+# The peers get the same files, one mapped tensor at a time, and a tolerance that passes.
+PEER = """
+import pathlib, sys
+from safetensors import safe_open
+from {library}.testing import {function} as check
+for ours in sorted(pathlib.Path(sys.argv[1]).glob("*.safetensors")):
+    with safe_open(ours, "{framework}") as a, safe_open(pathlib.Path(sys.argv[2], ours.name), "{framework}") as b:
+        for name in a.keys():
+            check(b.get_tensor(name), a.get_tensor(name), rtol=5e-5, atol=0)
+"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    mebibytes: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:7.2f} s {self.cpu_seconds:7.2f} s of CPU {self.mebibytes:6.0f} MiB"
+
+
+class Line(NamedTuple):
+    text: str
+    met: bool | None = None  # None: a figure that has no target
+
+
+def run_once(command: Sequence[object]) -> tuple[Cost, str]:
+    start = time.perf_counter()
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise SystemExit(f"{command[:4]} ended with status {process.returncode}\n{output}")
+    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024), output
+
+
+def cost_of(command: Sequence[object], repeats: int) -> Cost:
+    times, cpu_times, sizes = zip(*(run_once(command)[0] for _ in range(repeats)), strict=True)
+    return Cost(statistics.median(times), statistics.median(cpu_times), max(sizes))
+
+
+def diff_cost(pair: Sequence[Path], tensors: int, repeats: int, *flags: str) -> Cost:
+    """The first run warms the page cache, and shows that every tensor was really measured."""
+    command = [*ALIGN, "diff", *pair, "--json", *flags]
+    result = json.loads(run_once(command)[1])
+    if (result["verdict"], result["compared"]) != ("rounding", tensors):
+        raise SystemExit(f"expected {tensors} tensors within rounding: {result}")
+    return cost_of(command, repeats)
+
+
+def _write_pair(a: Path, b: Path, tensors: int, shape: tuple[int, ...]) -> None:
+    import numpy as np
+
+    from alignment.dump.keys import Key
+    from alignment.dump.writer import DumpWriter, Label
+
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal(shape, np.float32)
+    noise = 1 + 1e-6 * rng.standard_normal(shape, np.float32)
+    writers = DumpWriter(a), DumpWriter(b)
+    for number in range(tensors):
+        label = Label(Key(1, 0, "output", f"model.layers.{number}.mlp"), "float32")
+        scaled = values * np.float32(1 + number / tensors)
+        writers[0].add(label, scaled)
+        writers[1].add(label, scaled * noise)
+    for writer in writers:
+        writer.finish({})
+    os.sync()
+
+
+def write_pair(folder: str, tensors: int, shape: tuple[int, ...] = TENSOR_SHAPE) -> tuple[Path, Path]:
+    """Written by another process, since a child's peak memory starts from its parent's."""
+    pair = Path(folder, "a"), Path(folder, "b")
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(_write_pair, *pair, tensors, shape).result()
+    return pair
+
+
+def tensors_in(gibibytes: float) -> int:
+    return max(1, round(gibibytes * 64))
+
+
+def peers(args: argparse.Namespace) -> Iterator[Line]:
+    tensors = tensors_in(2 * args.scale)
+    commands = {
+        "numpy assert_allclose": (sys.executable, "numpy", "assert_allclose", "np"),
+        "torch assert_close": (args.torch_python, "torch", "assert_close", "pt"),
+    }
+    with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
+        pair = write_pair(folder, tensors)
+        ours = diff_cost(pair, tensors, args.repeats)
+        yield Line(f"{f'align diff, 2 x {tensors * 16} MiB':32}{ours}", ours.mebibytes < 400)
+        yield Line(f"{'align diff --verify':32}{diff_cost(pair, tensors, args.repeats, '--verify')}")
+        costs = []
+        for name, (python, library, function, framework) in commands.items():
+            code = PEER.format(library=library, function=function, framework=framework)
+            costs.append(cost_of([python, "-c", code, *pair], args.repeats))
+            yield Line(f"{name:32}{costs[-1]}")
+    ratio = min(cost.seconds for cost in costs) / ours.seconds
+    yield Line(f"{ratio:.1f} times as fast as the faster peer (target: 3)", ratio >= 3)
+
+
+def scaling(args: argparse.Namespace) -> Iterator[Line]:
+    costs = []
+    for tensors in (tensors_in(args.scale), 10 * tensors_in(args.scale)):
+        with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
+            costs.append(diff_cost(write_pair(folder, tensors), tensors, args.repeats))
+        yield Line(f"{f'align diff, 2 x {tensors * 16} MiB':32}{costs[-1]}")
+    seconds, _, memory = (large / small for small, large in zip(*costs, strict=True))
+    yield Line(
+        f"ten times the data: {seconds:.1f} times the time, {memory:.2f} the memory", seconds < 11 and memory < 1.2
+    )
+
+
+def small(args: argparse.Namespace) -> Iterator[Line]:
+    tensors = max(1, round(50_000 * args.scale))
+    with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
+        cost = diff_cost(write_pair(folder, tensors, (16, 16)), tensors, args.repeats)
+    yield Line(f"{f'align diff, {tensors:,} tensors':32}{cost}", cost.seconds < 10)
+
+
+def startup(args: argparse.Namespace) -> Iterator[Line]:
+    cost = cost_of([*ALIGN, "--help"], args.repeats)
+    yield Line(f"{'align --help':32}{cost}", cost.seconds < 0.4)
+
+
+def main() -> int:
+    parts = {part.__name__: part for part in (peers, scaling, small, startup)}
+    parser = argparse.ArgumentParser(description="Time align diff beside its peers. Exits 1 if a target is missed.")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size; 1 needs 20 GiB of disk")
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scratch", help="where the dumps go (default: the temporary directory)")
+    parser.add_argument(
+        "--torch-python",
+        default=os.environ.get("ALIGN_TORCH_PYTHON") or Path(__file__).parents[1] / ".envs/torch/bin/python",
+    )
+    args = parser.parse_args()
+    missed = False
+    for name in args.only:
+        for line in parts[name](args):
+            print(line.text + {True: "  ok", False: "  MISSED", None: ""}[line.met], flush=True)
+            missed |= line.met is False
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
