@@ -41,7 +41,7 @@ def model_source(section: dict[str, Any], where: object) -> ModelSource:
     if type(seed) is not int:
         raise AlignError(f"{where}: model.seed must be a whole number, found {seed!r}")
     if path is not None:
-        folder = _find_checkpoint(str(path), where)
+        folder = find_checkpoint(str(path), f"{where}: model.path")
         config = _fold_mtp_alias(read_json_object(folder / "config.json"), folder / "config.json")
         return ModelSource(override_config(config, overrides, where, "model."), folder)
     known = miniatures()
@@ -75,18 +75,18 @@ def _fold_mtp_alias(config: dict[str, Any], where: object) -> dict[str, Any]:
     return config
 
 
-def _find_checkpoint(name: str, where: object) -> Path:
+def find_checkpoint(name: str, where: object) -> Path:
     if Path(name).is_dir():
         return Path(name)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        raise AlignError(f"{where}: model.path {name} is neither a folder nor a hub name like owner/model")
+        raise AlignError(f"{where} {name} is neither a folder nor a hub name like owner/model")
     from huggingface_hub import snapshot_download
 
     try:
         return Path(snapshot_download(name, allow_patterns=["config.json", "model*.safetensors*", *_TOKENIZER_FILES]))
     except Exception as error:  # the client raises its own errors, its HTTP library's, and the system's
         reason = str(error).strip().partition("\n")[0]
-        raise AlignError(f"{where}: model.path {name} is no folder, and the hub did not give it: {reason}") from None
+        raise AlignError(f"{where} {name} is no folder, and the hub did not give it: {reason}") from None
 
 
 def check_weights(model: Architecture, weights: Path) -> dict[str, str]:
