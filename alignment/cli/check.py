@@ -1,0 +1,74 @@
+"""`align check PADDLE.yaml SWIFT.yaml`"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from alignment.cli.read_flags import positive
+from alignment.errors import ExitStatus
+from alignment.recipes.check import check_recipes
+from alignment.recipes.report import Difference, Report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paddle", metavar="PADDLE.yaml", type=Path, help="a recipe for PaddleFormers")
+    parser.add_argument("swift", metavar="SWIFT.yaml", type=Path, help="a recipe for ms-swift's `megatron sft`")
+    parser.add_argument(
+        "--world-size", type=positive, metavar="N", help="ranks on each side (default: the least that the layouts need)"
+    )
+    parser.add_argument(
+        "--config", type=Path, metavar="PATH", help="the model's config.json, where a recipe's folder is not at hand"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def execute(args: argparse.Namespace) -> int:
+    report = check_recipes(args.paddle, args.swift, world_size=args.world_size, config=args.config)
+    print(json.dumps(_record(report), default=str) if args.json else _render(report))
+    return ExitStatus.DIVERGED if report.findings else ExitStatus.ALIGNED
+
+
+def _record(report: Report) -> dict[str, Any]:
+    findings = [
+        vars(finding) | {"values": {side: value._asdict() for side, value in finding.values.items()}}
+        for finding in report.findings
+    ]
+    head = {"verdict": "different" if findings else "equal", "compared": len(report.equal) + len(findings)}
+    return head | dataclasses.asdict(report) | {"findings": findings}
+
+
+def _render(report: Report) -> str:
+    counts = f"{len(report.findings)} differ, {len(report.equal)} are equal, {len(report.not_compared)} not compared"
+    blocks = [
+        f"{'DIFFERENT' if report.findings else 'EQUAL'}  settings: {counts}",
+        *map(_render_finding, report.findings),
+    ]
+    for title, items in (("warnings", report.warnings), ("not compared", report.not_compared)):
+        if items:
+            blocks.append("\n".join([title, *(_wrap("  - ", item) for item in items)]))
+    return "\n\n".join(blocks)
+
+
+def _render_finding(finding: Difference) -> str:
+    rows = {side: f"{value.value}  ({value.source})" for side, value in finding.values.items()} | {
+        "effect": finding.cause
+    }
+    width = max(map(len, rows))
+    lines = (_wrap(f"  {label:{width}}  ", text) for label, text in rows.items())
+    return "\n".join([f"step {finding.step}  {finding.phase}  {finding.name}", *lines])
+
+
+def _wrap(lead: str, text: str) -> str:
+    return textwrap.fill(
+        text,
+        120,
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
