@@ -107,14 +107,12 @@ class Environment:
     def mark(self, state: State) -> None:
         write_atomic(self.folder / STAMP_FILE, self._stamp_for(state).model_dump_json())
 
-    def pip(self, command: str, *arguments: str | Path, failure: str) -> str:
-        # Paddle's builds are published as 0.0.0 whatever their metadata says, which uv otherwise refuses.
-        variables = {"UV_SKIP_WHEEL_FILENAME_CHECK": "1"}
-        return uv("pip", command, "--python", self.python, *arguments, failure=failure, variables=variables)
+    def pip(self, command: str, *arguments: str | Path, failure: str, live: bool = False) -> None:
+        uv("pip", command, "--python", self.python, *arguments, failure=failure, live=live)
 
-    def install(self, *arguments: str | Path, failure: str) -> None:
+    def install(self, *arguments: str | Path, failure: str, live: bool = False) -> None:
         """Exactly what is named, and compiled: importing the Torch stack takes 42 s without bytecode and 9 s with."""
-        self.pip("install", "--no-deps", "--compile-bytecode", *arguments, failure=failure)
+        self.pip("install", "--no-deps", "--compile-bytecode", *arguments, failure=failure, live=live)
 
     def release(self) -> None:
         """Bring the environment to the released versions, whatever it held."""
@@ -127,7 +125,7 @@ class Environment:
         if not self.python.exists() or (stamp and stamp.state != "released"):
             self._create()
         self.mark("installing")
-        self.install("--requirements", self.requirements, failure=f"cannot install {self.requirements}")
+        self.install("-r", self.requirements, failure=f"cannot install {self.requirements}", live=sys.stderr.isatty())
         self.mark("released")
 
     def set_up(self) -> None:

@@ -23,23 +23,31 @@ def without_secrets(text: str) -> str:
     return _QUERY.sub(r"\1?***", _CREDENTIALS.sub("***@", text))
 
 
-def _run(command: Sequence[str | Path], failure: str, variables: Mapping[str, str]) -> str:
+def _run(command: Sequence[str | Path], failure: str, variables: Mapping[str, str], live: bool = False) -> str:
     environment = {name: value for name, value in os.environ.items() if name not in _GIT_LOCATION}
     try:
         done = subprocess.run(
-            command, env={**environment, **variables}, stdin=subprocess.DEVNULL, capture_output=True, check=False
+            command,
+            env={**environment, **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=None if live else subprocess.PIPE,
+            errors="replace",
+            check=False,
         )
     except OSError as error:
         raise AlignError(f"{failure}: cannot run {command[0]}: {error.strerror}") from None
     if done.returncode:
-        lines = done.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {done.returncode}"]
+        lines = (done.stderr or "").strip().splitlines() or [f"exit status {done.returncode}"]
         raise AlignError(without_secrets("\n  ".join([failure, *lines[-20:]])))
-    return done.stdout.decode(errors="replace").rstrip()
+    return done.stdout.rstrip()
 
 
 def git(directory: Path, *arguments: str, failure: str) -> str:
     return _run(["git", "-C", directory, *arguments], failure, {"GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"})
 
 
-def uv(*arguments: str | Path, failure: str, variables: Mapping[str, str] | None = None) -> str:
-    return _run([find_uv_bin(), *arguments], failure, variables or {})
+def uv(*arguments: str | Path, failure: str, live: bool = False) -> None:
+    """If `live`, uv draws its own progress, and its complaints go to the terminal and not into the error."""
+    # Paddle's builds are published as 0.0.0 whatever their metadata says, which uv otherwise refuses.
+    _run([find_uv_bin(), *arguments], failure, {"UV_SKIP_WHEEL_FILENAME_CHECK": "1"}, live)
