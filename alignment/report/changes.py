@@ -38,13 +38,18 @@ def _side_facts(side: Side) -> Iterator[tuple[str, str, Any]]:
     for name, package in packages.items() if isinstance(packages, dict) else ():
         yield "version", name, package.get("version") if isinstance(package, dict) else package
     yield "version", "python", side.info.get("python_version")
-    yield "version", "align", side.info.get("align")
     for name, value in side.environment.items():
         yield "variable", name, value
     for name in ("backend", "device", "parallel"):
         yield "setup", name, getattr(side, name) or None
-    for name in ("machine", "patches", "determinism"):
+    for name in ("machine", "device_name", "threads"):
         yield "setup", name, side.info.get(name)
+    # One fact for each item, or a change to one of thirty patches would have to be found by eye.
+    patches, determinism = side.info.get("patches"), side.info.get("determinism")
+    for patch in patches if isinstance(patches, list) else ():
+        yield "setup", f"patch {patch}", "applied"
+    for name, value in determinism.items() if isinstance(determinism, dict) else ():
+        yield "setup", name, value
 
 
 def _facts(result: Result) -> Iterator[tuple[str, str, Any]]:
@@ -66,9 +71,7 @@ def facts_of(result: Result) -> Facts:
     facts: Facts = {}
     for kind, name, value in _facts(result):
         if value is not None:
-            # Every run has a directory of its own, which is no change.
-            text = plain(value).replace(result.directory, "RUN_DIR") if result.directory else plain(value)
-            facts.setdefault(kind, {})[name] = text
+            facts.setdefault(kind, {})[name] = plain(value)
     return facts
 
 

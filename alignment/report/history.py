@@ -52,7 +52,7 @@ class Entry(BaseModel):
     @classmethod
     def of(cls, run: Run) -> Entry:
         result = run.result
-        failed = [f"Check failed: {check.name}." for check in result.checks if not check.passed]
+        failed = [f"Failed: {check.detail}." for check in result.checks if check.detail and not check.passed]
         return cls(
             id=run.id,
             case=result.case,

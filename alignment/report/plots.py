@@ -111,18 +111,18 @@ def _first_bad_step(result: Result) -> int | None:
 
 def _flags(findings: Sequence[Finding], rows: Sequence[Row], step: int | None) -> Iterable[tuple[int, int]]:
     """The number of each finding that has a dot, and that dot's place."""
-    places = {(row.key.phase, row.key.name): place for place, row in enumerate(rows)}
+    places = {(row.key.kind, row.key.name): place for place, row in enumerate(rows)}
     for number, finding in enumerate(findings[:MAX_FLAGS], 1):
-        place = places.get((finding.phase, finding.tensor), places.get((finding.phase, finding.name)))
+        place = places.get((finding.kind, finding.tensor))
         if place is not None and finding.step == step:
             yield number, place
 
 
 def module_errors(result: Result) -> Plot | None:
-    """Each module's worst tensor. Once a run has diverged its later steps only echo that, so they are left out."""
+    """Each tensor at its worst microbatch. After a divergence, later steps only echo it, so they are left out."""
     step = _first_bad_step(result)
     chosen = (row for row in result.rows if step in (None, row.key.step))
-    modules = list(_worst_by(chosen, lambda row: (row.key.phase, row.key.name)).values())
+    modules = list(_worst_by(chosen, lambda row: (row.key.kind, row.key.name)).values())
     if not modules:
         return None
     # Microbatches and later steps can add to a phase after the next one has begun.

@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from alignment.errors import AlignError
-from alignment.result import RESULT_FILE, Result
+from alignment.result import RESULT_FILE, RUN_MARK, Result
 
 LATEST = "latest"
 
@@ -51,7 +51,7 @@ def _read_or_error(directory: Path, *, rows: bool) -> Run:
 
 
 def _directories(folder: Path) -> list[Path]:
-    if (folder / RESULT_FILE).exists():
+    if (folder / RESULT_FILE).exists() or (folder / RUN_MARK).exists():
         return [folder]
     found = []
     for child in sorted(folder.iterdir()):
@@ -60,6 +60,7 @@ def _directories(folder: Path) -> list[Path]:
             found += [child.resolve() if child.exists() else child] if child.name == LATEST else []
         elif child.is_dir() and not child.name.startswith("."):
             found += _directories(child)
+    # Artifact stores drop hidden files, and the mark with them.
     return list(dict.fromkeys(found)) or ([folder] if _in_case_folder(folder) else [])
 
 

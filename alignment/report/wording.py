@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import math
+import re
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from alignment.errors import ExitStatus
@@ -64,11 +66,21 @@ def headline(result: Result) -> str:
         return f"{compared} compared: equal to within rounding{but}.{largest}"
     if result.verdict == "rounding" and result.gate == "bitwise":
         return f"{compared} compared: equal to within rounding, but the gate asks for equal bits."
-    noun = "origin" if all(finding.isolated for finding in result.findings) else "finding"
-    found = f"{count(len(result.findings), noun)}; " if result.findings else ""
+    faults = [finding for finding in result.findings if finding.cause_kind != "rounding"]
+    noun = "origin" if all(finding.isolated for finding in faults) else "finding"
+    found = f"{count(len(faults), noun)}; " if faults else ""
     if not result.differing:
-        return f"{found}{compared} compared."
+        return f"{found}{compared} compared, and none differs between the sides."
     return f"{found}{result.differing:,} of {compared} differ{'s' if result.differing == 1 else ''}."
+
+
+def alike(findings: Sequence[Finding]) -> list[list[tuple[int, Finding]]]:
+    """Findings with their numbers, grouped so that one fault in many layers reads as one."""
+    groups: dict[tuple[str, ...], list[tuple[int, Finding]]] = {}
+    for number, finding in enumerate(findings, 1):
+        pattern = (finding.phase, re.sub(r"\d+", "N", finding.name), finding.cause_kind, *blamed(finding))
+        groups.setdefault(pattern, []).append((number, finding))
+    return list(groups.values())
 
 
 def measurement(finding: Finding) -> str:

@@ -66,6 +66,8 @@ def make_result():
             phase="forward",
             name=module,
             cause="norm epsilon differs",
+            tensor=module,
+            kind="output",
             native={"torch": "decoder.layers.1.q_norm", "paddle": module},
             baseline={"torch": "matches", "paddle": "moved"},
             rel_l2=4e-6,

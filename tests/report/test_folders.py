@@ -5,6 +5,7 @@ import pytest
 
 from alignment.cli.main import main
 from alignment.report import markdown
+from alignment.run.directory import run_directory
 
 
 def outcomes(data):
@@ -60,6 +61,12 @@ def test_an_older_pass_does_not_stand_in_for_a_broken_run(make_result, save, rep
     data = report("runs")
     assert ("tiny", "error") in outcomes(data)
     assert data["exit_status"] == 2
+
+
+def test_a_run_killed_in_a_directory_of_its_own_is_an_error(make_result, report):
+    make_result().save(Path("runs/first"))
+    with run_directory("tiny", out=Path("runs/second")):
+        assert outcomes(report("runs")) == [("second", "error"), ("tiny", "passed")]
 
 
 def test_a_killed_run_gives_way_to_a_later_one(make_result, save, report):

@@ -11,6 +11,7 @@ from alignment.errors import AlignError
 from alignment.report.history import Entry, Night, add_night, read_history
 from alignment.report.runs import Run, read_run
 from alignment.report.trends import analyse
+from alignment.result import Side
 
 
 @pytest.fixture
@@ -104,12 +105,11 @@ def test_what_a_crash_never_recorded_is_not_called_a_change(make_result):
     assert [change.name for change in item.changes] == ["train.lr"]
 
 
-def test_the_run_directory_is_not_called_a_change(make_result):
-    nights = (
-        [make_result(verdict, directory=f"/runs/{verdict}", variables={"WANDB_DIR": f"/runs/{verdict}/wandb"})]
-        for verdict in ("rounding", "diverged")
-    )
-    assert trends_of(*nights).regressions[0].changes == []
+def test_one_changed_patch_or_switch_is_named_alone(make_result):
+    before = Side(info={"patches": ["a", "b"], "determinism": {"seed": 1, "tf32": False}})
+    after = Side(info={"patches": ["a"], "determinism": {"seed": 1, "tf32": True}})
+    [item] = trends_of([make_result(sides={"x": before})], [make_result("diverged", sides={"x": after})]).regressions
+    assert [(change.name, change.after) for change in item.changes] == [("x/patch b", None), ("x/tf32", "true")]
 
 
 @pytest.mark.parametrize(

@@ -52,13 +52,23 @@ def test_a_failure_opens_with_its_verdict_and_finding(make_result, render):
         ({"verdict": "rounding", "gate": "bitwise"}, "failed", "Not bitwise"),
         ({"verdict": "bitwise", "compared": 0}, "error", "could not be compared"),
         ({"verdict": "error"}, "error", "paddle crashed"),
-        ({"verdict": "diverged", "checks": [Check(name="repeats", passed=False)]}, "failed", "Check failed: repeats"),
+        ({"verdict": "diverged", "findings": [], "checks": [Check(name="x", passed=False)]}, "failed", "Check failed"),
     ],
 )
 def test_only_a_pass_is_green(make_result, render, fields, tone, words):
     page = render(make_result(**fields))
     assert page.tone == tone
     assert words in page.text
+
+
+def test_one_fault_in_many_layers_is_folded_and_each_keeps_its_heat_map(make_result, render):
+    names = ["layers.0.norm", "layers.0.gate", "layers.1.norm", "layers.2.norm"]
+    findings = [make_result("diverged", module=name).findings[0] for name in names]
+    page = render(make_result("diverged", findings=findings))
+    assert [card["id"] for card in page.find("article")] == [f"finding-{number}" for number in (1, 3, 4, 2)]
+    assert "4 origins" in page.text
+    assert "The same in 2 more places" in page.text
+    assert len(page.find("figure", "heat")) == 4
 
 
 def test_a_result_with_nothing_in_it_draws_nothing(render):
@@ -89,6 +99,14 @@ def test_errors_lie_on_the_right_side_of_their_bound(make_result):
     lanes = {tick.label: tick.at for tick in plot.y_ticks}
     assert lanes["0"] == equal > rounding > bound > diverged > nan == shape == lanes["NaN, inf"]
     assert [band.label for band in plot.bands] == ["load", "forward"]
+
+
+def test_nothing_red_comes_before_the_origin(make_result):
+    result = make_result("diverged")
+    result.rows.insert(1, Row(Key(1, 0, "input", "block"), "bitwise"))
+    result.rows.append(Row(Key(1, 0, "output", "block"), "diverged", 1.0, 1.0, 1e-10))
+    plot = plots.module_errors(result)
+    assert min(dot.x for dot in plot.dots if dot.style == "diverged") == plot.flags[0].x
 
 
 def test_one_bad_tensor_among_many_survives_thinning(make_result, render, monkeypatch):
