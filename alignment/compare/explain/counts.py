@@ -54,8 +54,8 @@ def token_counts(pair: Pair) -> dict[str, int]:
 def _sizes(pair: Pair) -> Iterator[tuple[str, float]]:
     for view in pair.views:
         parallel = view.dump.info.get("parallel")
-        for name in PARALLEL_SIZES if isinstance(parallel, dict) else ():
-            if type(size := parallel.get(name)) is int:
+        for name, size in parallel.items() if isinstance(parallel, dict) else ():
+            if name in PARALLEL_SIZES and type(size) is int:
                 yield f"the {name.upper()} size", size
     for name in pair.reference.dump.settings.get(pair.evidence.module, {}):
         if value := pair.reference.setting(pair.evidence.module, name):

@@ -85,7 +85,7 @@ def _other_losses(pair: Pair, dump: Dump) -> Iterator[tuple[str, float]]:
         values = list(by_micro.values())
         yield name, float(np.mean(values))
         labels = [batch_counts(dump, pair.key.step, micro or 0).get("labelled tokens", 0) for micro in by_micro]
-        if len(values) > 1 and sum(labels):
+        if len(values) > 1 and any(labels):
             yield name, float(np.average(values, weights=labels))
 
 

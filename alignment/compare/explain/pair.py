@@ -30,8 +30,9 @@ def norm(values: np.ndarray) -> float:
 
 def slope(target: np.ndarray, base: np.ndarray, axis: int | None = None) -> np.ndarray:
     """The least-squares factor that takes `base` to `target`, overall or along `axis`; 0 where `base` is zero."""
-    power = np.square(base).sum(axis, keepdims=axis is not None)
-    return np.asarray((target * base).sum(axis, keepdims=axis is not None) / np.where(power > 0, power, 1.0))
+    product, power = ((each * base).sum(axis, keepdims=True) for each in (target, base))
+    factors = np.asarray(product / np.where(power > 0, power, 1.0))
+    return factors.reshape(()) if axis is None else factors
 
 
 def simplest(value: float, good: Callable[[float], bool]) -> float:

@@ -13,7 +13,7 @@ from alignment.compare.explain.pair import Pair, norm, number, slope
 
 def overdetermined(pair: Pair, unknowns: int) -> bool:
     """Whether a fit of that many numbers could fail. One that could not proves nothing."""
-    return np.count_nonzero((pair.a != 0) & (pair.b != 0)) >= 1.5 * unknowns + 2
+    return int(np.count_nonzero((pair.a != 0) & (pair.b != 0))) >= 1.5 * unknowns + 2
 
 
 def zero(pair: Pair) -> Cause | None:

@@ -1,0 +1,110 @@
+"""The faults, and what a correct diagnosis of each says. A patch of the same name in patches/ seeds it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+PATCHES = Path(__file__).with_name("patches")
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    phase: str = ""  # empty for a control, which must give no finding
+    where: str = ""  # a regular expression for the names of its findings
+    cause: str = ""  # one for the `kind: text` of a true cause; empty where no kind describes it
+    case: str = "glm52"
+    sets: tuple[str, ...] = ()
+
+    @property
+    def patch(self) -> Path | None:
+        path = PATCHES / f"{self.name}.py"
+        return path if path.exists() else None
+
+
+def _layer(number: int | str, module: str) -> str:
+    return rf"model\.layers\.{number}\.{module}"
+
+
+_PAIRS = "rotary: .*interleaved on torch, half-split on paddle"
+_SP = "glm52_tp2_sp"
+_UNSUMMED = "reduction: .*paddle's ranks 0 and 1"
+
+# Misalignments that were reported in public. docs/causes.md cites the reports.
+REPORTED = (
+    Fault("attention_rope_pairs", "forward", _layer(1, "self_attn"), _PAIRS),
+    Fault("indexer_rope_pairs", "forward", _layer(2, "self_attn.indexer"), _PAIRS),
+    Fault("indexer_without_relu", "forward", _layer(0, "self_attn.indexer")),
+    Fault("latent_norm_epsilon", "forward", _layer(0, "self_attn.q_a_layernorm"), "epsilon: .*1e-05 on torch, 1e-06"),
+    Fault("wrong_layers_choice", "forward", _layer(3, "self_attn"), r"source: paddle uses .*layers\.0\..*layers\.2\."),
+    Fault("indexer_weights_in_bf16", "forward", _layer(2, "self_attn.indexer"), "narrow-dtype: .*bfloat16"),
+    Fault("yarn_frequencies", "forward", _layer(2, "self_attn"), "rotary: rotary frequencies"),
+    Fault("router_bias_in_bf16", "load", _layer(1, "mlp.gate.e_score_correction_bias"), "narrow-dtype: .*bfloat16"),
+    Fault("weights_include_bias", "forward", _layer(2, "mlp.gate"), r"bias: .*with \S+_bias on paddle"),
+    Fault("weights_not_normalised", "forward", _layer(3, "mlp.gate"), "normalisation: not normalised on paddle"),
+    Fault("gate_weight_dtype", "load", _layer(1, "mlp.gate(.weight)?"), "dtype: "),
+    Fault("experts_round_twice", "forward", _layer(2, "mlp.experts"), "narrow-dtype: .*bfloat16"),
+    Fault("padded_to_58", "load", "input_ids|batch", "length: .*60.*58", _SP, ("sides.paddle.train.pad_multiple=2",)),
+    Fault("mtp_counts_ignored_labels", "forward", "mtp_loss", "averaging: .*divided by all .* on paddle|mask: "),
+    Fault("mtp_divisor", "backward", "mtp_loss", r"factor: .*N/\(N\+1\)"),
+    Fault("mtp_in_reported_loss", "forward", "loss", "term: .*paddle includes 0.1 times mtp_loss"),
+    Fault("mean_of_means", "forward", "loss", "averaging: .*mean of the microbatches' means on paddle"),
+    Fault("norm_gradient_unsummed", "backward", _layer(1, "input_layernorm.weight"), _UNSUMMED, _SP),
+    Fault("latent_gradients_unsummed", "backward", _layer(2, r"self_attn\.(q|kv)_a_proj.*weight"), _UNSUMMED, _SP),
+    Fault(
+        "expert_gradients_doubled",
+        "backward",
+        _layer(r"\d", "mlp.experts"),
+        "factor: .* 2 times .*EP size",
+        sets=("sides.paddle.parallel.ep=2",),
+    ),
+    # Every term of the objective has it, and each enters the graph at a place of its own.
+    Fault("objective_doubled", "backward", r"loss|mtp_loss|.*\.indexer", "factor: .*paddle is 2 times"),
+    Fault("betas_in_float32", "update", "optimizer", "optimizer: .*beta.*float32"),
+    Fault("coupled_decay", "update", "optimizer", "decay: .*added to the gradient on paddle"),
+)
+
+SUBTLE = (
+    Fault("one_part_in_a_million", "forward", _layer(1, "self_attn.o_proj"), r"factor: .* 1\.000001 times"),
+    Fault("one_element", "forward", _layer(2, "post_attention_layernorm"), r"elements: .*\[1, 17, 3\]"),
+)
+
+# Nothing is seeded here: these are how the libraries ship.
+SHIPPED = (
+    Fault(
+        "fused_cross_entropy",
+        "backward",
+        "loss|mtp_loss",
+        "narrow-dtype: torch's .*bfloat16",
+        sets=("sides.torch.options.cross_entropy_loss_fusion=true",),
+    ),
+)
+
+FURTHER = (
+    Fault("shared_expert_halved", "forward", _layer(1, "mlp"), r"term: .*minus 0\.5 times .*shared_experts"),
+    Fault("gate_and_up_swapped", "forward", _layer(0, "mlp")),
+    Fault("mtp_inputs_swapped", "forward", r"model\.layers\.4", "permutation: .*halves are swapped"),
+    Fault("softmax_scale", "forward", _layer(0, "self_attn"), "setting: softmax_scale"),
+    Fault("zero_centred_gain", "forward", r"model\.norm", r"norm: .*1 \+ weight on paddle"),
+    Fault("router_detached", "backward", _layer(2, "mlp.gate"), "(absent|zero): .*on paddle"),
+    Fault("one_expert_without_weight", "forward", _layer(3, "mlp.experts"), "experts: .*expert 2$"),
+    Fault("positions_from_one", "forward", _layer(3, "self_attn"), r"rotary: rotary positions: .*\+1"),
+    Fault("decay_on_norms", "update", "optimizer", r"decay: .*0 on torch, 0\.1 on paddle"),
+    Fault("paddles_clipping", "update", "optimizer.*", "clipping: .*1 / norm on paddle"),
+)
+
+CONTROLS = (
+    Fault("expert_order"),
+    Fault("transposed_gemm"),
+    Fault("two_threads", sets=("sides.torch.env.OMP_NUM_THREADS=2", "sides.paddle.env.OMP_NUM_THREADS=2")),
+    Fault("another_layout", sets=("sides.paddle.parallel.tp=2", "sides.paddle.parallel.sp=true")),
+)
+
+GROUPS = {"reported": REPORTED, "subtle": SUBTLE, "shipped": SHIPPED, "further": FURTHER, "controls": CONTROLS}
+BY_NAME = {fault.name: fault for group in GROUPS.values() for fault in group}
+
+
+def clean(seed: int) -> Fault:
+    """A control with other weights and other data."""
+    return Fault(f"seed_{seed}", sets=(f"train.seed={seed}", f"data.seed={seed}"))

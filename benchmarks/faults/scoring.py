@@ -1,0 +1,50 @@
+"""Running `align run` with faults seeded, and marking its findings."""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .catalogue import Fault
+
+Finding = dict[str, Any]
+
+
+class Mark(NamedTuple):
+    found: bool
+    located: bool  # the first finding has the right phase, and no finding names another module
+    cause: str  # right, unknown or wrong; one wrong cause among the findings makes it wrong
+
+
+def run(faults: Sequence[Fault], out: Path, precision: str = "lifted") -> dict[str, Any]:
+    """The result of one run with all of `faults`, which must share a case."""
+    sets = ["train.steps=2", "prove_determinism=false", f"precision={precision}"]
+    sets += [each for fault in faults for each in fault.sets]
+    if patches := [str(fault.patch) for fault in faults if fault.patch]:
+        combined = out.with_suffix(".py")
+        calls = "".join(f"    runpy.run_path({path!r})['patch'](model)\n" for path in patches)
+        combined.write_text(f"import runpy\n\n\ndef patch(model):\n{calls}")
+        sets.append(f"sides.paddle.patch={combined}")
+    command = [sys.executable, "-m", "alignment", "run", faults[0].case, "--json", "--no-baseline", "--out", str(out)]
+    command += [word for each in sets for word in ("--set", each)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return json.loads(done.stdout) if done.stdout else {"verdict": "error", "error": done.stderr, "findings": []}
+
+
+def belongs(finding: Finding, fault: Fault) -> bool:
+    return bool(fault.where and re.fullmatch(fault.where, finding["name"]))
+
+
+def mark(fault: Fault, findings: Sequence[Finding]) -> Mark:
+    if not findings:
+        return Mark(False, False, "")
+    located = findings[0]["phase"] == fault.phase and all(belongs(finding, fault) for finding in findings)
+    claims = [f"{each['cause_kind']}: {each['cause']}" for each in findings if each["cause_kind"] != "unknown"]
+    if not all(fault.cause and re.match(fault.cause, claim) for claim in claims):
+        return Mark(True, located, "wrong")
+    return Mark(True, located, "right" if claims else "unknown")
