@@ -1,0 +1,48 @@
+"""Whatever is done to a file, reading it gives values or a message, never another exception."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from safetensors.numpy import save
+
+from alignment.dump.readers import ReadOptions, open_pair
+from alignment.errors import AlignError
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+TOKENS = [b"", b"-", b"0", b"9" * 30, b"1e999", b"null", b"[]", b"{}", b'"', b"nan", b"\n", b"\0", b"\xff", b"/", b"|"]
+EDITS = st.tuples(st.floats(0, 1), st.integers(0, 8), st.sampled_from(TOKENS) | st.binary(max_size=4))
+
+
+def sample(files, kind):
+    if kind == "anchors":
+        return files.write("a", files.anchors([3, 2]))
+    if kind == "padiff":
+        return files.padiff("a", [X]) / "step_0/rank_0/report.json"
+    if kind in ("npy", "pickle"):
+        return files.pickled("a.npy", X.T if kind == "npy" else {"x": X})
+    if kind == "npz":
+        np.savez_compressed(files.path("a.npz"), x=X, y=X.T)
+        return files.path("a.npz")
+    return files.write("a", save({"x": X})) if kind == "safetensors" else files.losses(kind, "a", [3.3, 2.2])
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["anchors", "loss_json", "raw", "swift", "megatron", "golden", "padiff", "npy", "pickle", "npz", "safetensors"],
+)
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(edits=st.lists(EDITS, min_size=1, max_size=3))
+def test_a_damaged_file(files, kind, edits):
+    whole = sample(files, kind)
+    data = whole.read_bytes()
+    for place, removed, added in edits:
+        at = int(place * len(data))
+        data = data[:at] + added + data[at + removed :]
+    damaged = whole.with_name("damaged")
+    damaged.write_bytes(data)
+    with contextlib.suppress(AlignError):
+        for tensor in open_pair(whole, damaged, ReadOptions(allow_pickle=True))[1].tensors.values():
+            assert not tensor.has_values or tensor.read().shape == tensor.shape
