@@ -38,6 +38,7 @@ def join(parallel: Parallel, device: str) -> Mesh:
     )
     if device == "cpu" and parallel.tp > 1:
         fleet_layers_over_gloo(mesh.tp)
+        sharded_lookup()
     return mesh
 
 
@@ -70,3 +71,14 @@ def fleet_layers_over_gloo(tp: Ranks) -> None:
     @wrap(sequence_parallel_utils, "all_gather")
     def all_gather(_: Any, x: paddle.Tensor) -> paddle.Tensor:
         return tp.gather(x, axis=0)
+
+
+@patch
+def sharded_lookup() -> None:
+    """In float64, the CPU kernel of `c_embedding` clears only half of its gradient, and adds to stale memory."""
+
+    @wrap(mp_ops, "_c_lookup_table")
+    def look_up(_: Any, table: paddle.Tensor, ids: paddle.Tensor, start_index: int, **__: Any) -> paddle.Tensor:
+        rows = (ids - start_index).clip(0, table.shape[0] - 1)
+        here = (rows + start_index == ids).astype(table.dtype).unsqueeze(-1)
+        return paddle.nn.functional.embedding(rows, table) * here
