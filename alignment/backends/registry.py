@@ -28,7 +28,7 @@ _ALL_TYPES = ("glm_moe_dsa", "glm4_moe", "deepseek_v3", "minimax_m2", "llama")
 
 BACKENDS = {
     "megatron": Backend("torch", _ALL_TYPES, ("tp", "sp", "ep", "pp", "dp"), recompute=True),
-    "transformers": Backend("torch", _ALL_TYPES, extra_losses=False, blind=("*_rope *", "*.indexer scores")),
+    "transformers": Backend("torch", _ALL_TYPES, extra_losses=False),
     "paddle": Backend("paddle", _ALL_TYPES, ("tp", "sp", "ep", "dp")),
     "paddleformers": Backend("paddle", ("glm4_moe", "llama"), precisions=("lifted", "float32"), extra_losses=False),
 }

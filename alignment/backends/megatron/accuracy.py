@@ -6,10 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch.overrides import TorchFunctionMode
-
 from alignment.capture.patches import patch, wrap
+from alignment.capture.torch_topk import replace_topk, stable_topk
 
 # ms-swift's arguments. Its fused cross-entropy rounds the gradient to bf16 even in a float32 run.
 ARGUMENTS = {"cross_entropy_loss_fusion": False}
@@ -17,18 +15,7 @@ ARGUMENTS = {"cross_entropy_loss_fusion": False}
 
 def install() -> None:
     stable_ties()
-
-
-def _stable_topk(scores: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    ranked = scores.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk((ranked.values.narrow(dim, 0, k), ranked.indices.narrow(dim, 0, k)))
-
-
-class _StableTopK(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return (_stable_topk if func is torch.topk or func is torch.Tensor.topk else func)(*args, **kwargs or {})
+    mtp_choice_apart()
 
 
 @patch
@@ -37,12 +24,24 @@ def stable_ties() -> None:
     from megatron.core.transformer.experimental_attention_variant import dsa
     from megatron.core.transformer.moe import router
 
-    def stable(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with _StableTopK():
-            return original(*args, **kwargs)
+    replace_topk(dsa, "fused_qk_topk_naive", stable_topk)
+    replace_topk(router, "topk_routing_with_score_function", stable_topk)
 
-    wrap(dsa, "fused_qk_topk_naive")(stable)
-    wrap(router, "topk_routing_with_score_function")(stable)
+
+@patch
+def mtp_choice_apart() -> None:
+    """MTP's layer is numbered 1 too, and so overwrites the choice that the decoder's first layer has shared.
+
+    Under activation recompute, the layers that borrow that choice then get MTP's, and a wrong gradient.
+    """
+    from mcore_bridge.model.modules import MultiTokenPredictionLayer
+
+    @wrap(MultiTokenPredictionLayer, "__init__")
+    def init(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+        original(layer, *args, **kwargs)
+        core = layer.transformer_layer.self_attention.core_attention
+        if getattr(core, "indexer", None) is not None:
+            core.index_share = False
 
 
 @patch

@@ -12,6 +12,7 @@ from alignment.capture.recorder import Recorder
 from alignment.capture.sites import BATCH_FIRST, Layout, Site
 from alignment.capture.torch_adapter import dtype_name
 from alignment.capture.torch_scopes import replace_during
+from alignment.capture.torch_topk import ranked
 
 
 class RouterChoice:
@@ -45,12 +46,7 @@ class RouterChoice:
         self._recorder.observe("scores", scores.unflatten(0, self._tokens), self._site)
         own = indices.unflatten(0, self._tokens)
         pinned = self._recorder.observe("choice", own, self._site)
-        if pinned is own:
-            return values, indices
-        # A dump holds a set. Rank it again, because the weights are normalised by a sum in that order.
-        indices = pinned.flatten(0, 1)
-        values, order = scores.gather(1, indices).sort(descending=True, stable=True)
-        return values, indices.gather(1, order)
+        return (values, indices) if pinned is own else ranked(scores, pinned.flatten(0, 1))
 
 
 def tap_sparse_attention(core: Any, attention: str, native: str, recorder: Recorder) -> None:

@@ -1,0 +1,1 @@
+"""Hugging Face transformers as an independent check: eager attention, and torch's own AdamW."""
