@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from alignment.errors import AlignError
-from alignment.files import MAX_NESTING, read_text
+from alignment.files import MAX_NESTING, check_nesting, read_text
 
 MAX_YAML_BYTES = 1 << 20
 MAX_YAML_VALUES = 100_000
@@ -58,13 +58,15 @@ def _check_size(text: str, where: object) -> None:
 def parse_yaml(text: str, where: object) -> Any:
     try:
         _check_size(text, where)
-        return yaml.load(text, _Loader)
+        value = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise AlignError(f"{where}{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, KeyError, IndexError, AttributeError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError, OverflowError, RecursionError) as error:
         # PyYAML's scalar constructors let Python's own errors out, as for `2026-13-45` or `!!bool maybe`.
         raise AlignError(f"{where}: not valid YAML: {' '.join(str(error).split())}") from None
+    check_nesting(value, where)  # aliases can nest deeper than the text does
+    return value
 
 
 def read_yaml_mapping(path: Path) -> dict[str, Any]:

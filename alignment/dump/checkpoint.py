@@ -20,9 +20,10 @@ def weight_files(folder: Path) -> list[Path]:
             raise AlignError(f"{folder}: holds neither {WEIGHTS} nor {INDEX}")
         return [folder / WEIGHTS]
     names = read_json_object(folder / INDEX).get("weight_map")
-    if not isinstance(names, dict) or not all(isinstance(n, str) and Path(n).name == n for n in names.values()):
+    files = list(names.values()) if isinstance(names, dict) else []
+    if not files or not all(isinstance(name, str) and name.isprintable() and Path(name).name == name for name in files):
         raise AlignError(f"{folder / INDEX}: weight_map must map tensor names to files in the same folder")
-    return [folder / name for name in sorted(set(names.values()))]
+    return [folder / name for name in sorted(set(files))]
 
 
 def file_tensors(path: Path) -> dict[str, Tensor]:

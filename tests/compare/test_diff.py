@@ -1,11 +1,9 @@
-import json
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from alignment.cli.main import main
 from alignment.dump.dtypes import encode
 from alignment.dump.keys import Key
 from alignment.dump.writer import DumpWriter, Label
@@ -36,10 +34,10 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def diff(capsys):
+def diff(cli):
     def diff(*arguments):
-        status = main(["diff", *map(str, arguments), "--json"])
-        return status, json.loads(capsys.readouterr().out)
+        ended = cli("diff", *arguments, "--json")
+        return ended.status, ended.json
 
     return diff
 
@@ -65,15 +63,14 @@ def test_rounding_passes_its_own_gate_only(write, diff):
     assert diff(a, b, "--limit", "1e-7")[1]["verdict"] == "diverged"
 
 
-def test_a_wrong_second_step_is_named_with_both_native_names(write, diff, capsys):
+def test_a_wrong_second_step_is_named_with_both_native_names(write, diff, cli):
     a, b = write("torch", run()), write("paddle", run(norm_2=np.negative, head_2=np.negative))
     status, result = diff(a, b)
     first = result["findings"][0]
     assert (status, result["verdict"], result["differing"]) == (1, "diverged", 2)
     assert (first["step"], first["phase"], first["name"]) == (2, "forward", "norm")
     assert first["native"] == {"torch": "torch.norm", "paddle": "paddle.norm"}
-    assert main(["diff", str(a), str(b)]) == 1
-    assert "step 2  forward  norm" in capsys.readouterr().out
+    assert "step 2  forward  norm" in cli("diff", a, b).out
 
 
 def test_an_isolated_dump_shows_the_origins_of_every_step(write, diff):

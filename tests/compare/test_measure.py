@@ -13,7 +13,7 @@ from alignment.dump.keys import Key
 from alignment.dump.model import ArrayStorage, Piece, Tensor
 
 KEY = Key(1, 0, "output", "x")
-quick = settings(derandomize=True, deadline=None, max_examples=250, database=None)
+quick = settings(max_examples=250)
 
 
 def tensor(values, dtype="float64"):
