@@ -12,7 +12,7 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 
 from alignment.backends.job import Parallel
-from alignment.backends.paddle.mesh import ALONE, Mesh, Ranks
+from alignment.backends.paddle.mesh import ALONE, Mesh, Ranks, RanksThroughWorld
 from alignment.capture.patches import patch, wrap
 from alignment.errors import AlignError
 
@@ -24,6 +24,8 @@ def join(parallel: Parallel, device: str) -> Mesh:
         raise AlignError(f"the layout needs {world} ranks, and Paddle's launcher started {dist.get_world_size()}")
     if world == 1:
         return Mesh()
+    if device == "cpu":
+        one_gloo_communicator()
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": parallel.dp, "mp_degree": parallel.tp, "pp_degree": 1}
     fleet.init(is_collective=True, strategy=strategy)
@@ -43,13 +45,27 @@ def join(parallel: Parallel, device: str) -> Mesh:
 
 
 def _ranks(group: Any) -> Ranks:
-    return Ranks(group.rank, group.nranks, group) if group.nranks > 1 else ALONE
+    if group.nranks == 1:
+        return ALONE
+    if group.process_group is None:
+        return RanksThroughWorld(group.rank, group.nranks, members=tuple(group.ranks))
+    return Ranks(group.rank, group.nranks, group)
 
 
 def _own_group(partition: Iterable[range]) -> Ranks:
     """Every rank has to create every group, in one order."""
     groups = [dist.new_group(list(members)) for members in partition if len(members) > 1]
     return next((_ranks(group) for group in groups if group.is_member()), ALONE)
+
+
+@patch
+def one_gloo_communicator() -> None:
+    """All gloo groups meet under the same keys of the store, so a second one may read the first's stale addresses."""
+    world = dist.init_parallel_env()
+
+    @wrap(dist.collective, "_new_process_group_impl")
+    def reuse(_: Any, backend: str, store: Any, rank: int, size: int, *args: Any, **kwargs: Any) -> Any:
+        return world.process_group if size == world.nranks else None
 
 
 @patch
