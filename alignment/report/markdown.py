@@ -19,12 +19,13 @@ MAX_FIXED = 5
 MARKS = {"passed": "✅", "failed": "❌", "error": "⚠️", "missing": "❓", "absent": ""}
 
 # Inline syntax, what opens a block at the start of a line, and what GitHub turns into a link or an emoji.
-_SYNTAX = re.compile(r"[\\`*_\[\]<>|~&#$@]|^[-+=]|:(?=\S)|(?<=www)\.|(?<=\d)[.)](?= |$)", re.IGNORECASE)
+_SYNTAX = re.compile(r"[\\`*_\[\]<>|~&#$@]|^[-+=]|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 
 
 def text(value: str) -> str:
     """`value` on one line, with nothing in it that Markdown would act on."""
-    return _SYNTAX.sub(r"\\\g<0>", " ".join(say.clip(value, 1000).split()))
+    escaped = _SYNTAX.sub(r"\\\g<0>", " ".join(say.clip(value, 1000).split()))
+    return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", escaped)  # or it would number a list
 
 
 def code(value: str | None) -> str:
@@ -73,7 +74,7 @@ def _run(result: Result) -> Iterator[str]:
     if result.accepted:
         yield "### Accepted differences"
         yield from _findings(result.accepted)
-    checks = [f"{MARKS['passed' if c.passed else 'failed']} {text(c.name)} {text(c.detail)}" for c in result.checks]
+    checks = [f"{MARKS['passed' if c.passed else 'failed']} {text(c.detail or c.name)}" for c in result.checks]
     yield from _bullets("Checks", checks)
     yield from _bullets("Not tested", [text(item) for item in result.untested])
     yield from _bullets("Notes", [text(item) for item in result.notes])

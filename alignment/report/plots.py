@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import NamedTuple, TypeVar
 
 from alignment.dump.keys import PHASES
-from alignment.report.scales import Linear, Log, Tick
+from alignment.report.scales import LANE, NONFINITE, Linear, Log, Tick
 from alignment.report.wording import figure
 from alignment.result import Finding, Result, Row
 
@@ -17,8 +17,9 @@ K = TypeVar("K", bound=Hashable)
 
 WIDE, NARROW = 1080, 350
 LEFT, RIGHT = 58, 12
+SHORT, BOTTOM, TOP = 200, 170, 12  # of the narrow charts
 MAX_DOTS = 700  # about one for each pixel and a half; beyond it, neighbours are represented by their worst
-MAX_FLAGS = 12
+MAX_FLAGS, FLAG_WIDTH = 99, 19
 SEVERITY = {"bitwise": 0, "rounding": 1, "waived": 2, "undecided": 3, "missing": 4, "diverged": 5}
 
 
@@ -90,13 +91,13 @@ def _path(points: Iterable[tuple[float, float]]) -> str:
 
 
 def _bound(placed: Sequence[tuple[float, Row]], y: Log, half: float) -> Line:
-    """The limit of each dot, as a staircase."""
+    """The limit of each dot. The levels are not joined: native limits jump about, and joins would hide the dots."""
     bounded = [(x, y(row.limit)) for x, row in placed if 0 < row.limit < math.inf]
-    corners = []
+    levels = []
     for level, stretch in groupby(bounded, key=lambda point: point[1]):
         xs = [x for x, _ in stretch]
-        corners += [(round(xs[0] - half, 1), level), (round(xs[-1] + half, 1), level)]
-    return Line(_path(corners), "bound")
+        levels.append(_path([(round(xs[0] - half, 1), level), (round(xs[-1] + half, 1), level)]))
+    return Line("".join(levels), "bound")
 
 
 def _error_axis(rows: Sequence[Row], bottom: float, top: float) -> Log:
@@ -123,7 +124,7 @@ def module_errors(result: Result) -> Plot | None:
     step = _first_bad_step(result)
     chosen = (row for row in result.rows if step in (None, row.key.step))
     modules = list(_worst_by(chosen, lambda row: (row.key.kind, row.key.name)).values())
-    if not modules:
+    if len(modules) < 2:
         return None
     # Microbatches and later steps can add to a phase after the next one has begun.
     modules.sort(key=lambda row: PHASES.index(row.key.phase))
@@ -137,7 +138,8 @@ def module_errors(result: Result) -> Plot | None:
         start = x(places[0] - 0.5)
         plot.bands.append(Band(start, round(x(places[-1] + 0.5) - start, 1), phase))
     for number, place in _flags(result.findings, modules, step):
-        plot.flags.append(Dot(x(place), y(height_of(modules[place])), "flag", str(number)))
+        if all(abs(x(place) - flag.x) >= FLAG_WIDTH for flag in plot.flags):
+            plot.flags.append(Dot(x(place), y(height_of(modules[place])), "flag", str(number)))
     return plot
 
 
@@ -150,11 +152,11 @@ def step_errors(result: Result) -> Plot | None:
     worst = [row for _, row in sorted(_worst_by(result.rows, lambda row: row.key.step).items())]
     if len(worst) < 2:
         return None
-    x, y = _step_axis(row.key.step for row in worst), _error_axis(worst, 170, 12)
+    x, y = _step_axis(row.key.step for row in worst), _error_axis(worst, BOTTOM, TOP)
     placed = [(x(row.key.step), row) for _, row in _thin(worst)]
     lines = [_bound(placed, y, (NARROW - LEFT - RIGHT) / len(placed) / 2)]
     dots = [_dot(at, y, row) for at, row in placed]
-    return Plot(NARROW, 200, "Worst tensor of each step", y.ticks(5), x.ticks(), lines=lines, dots=dots)
+    return Plot(NARROW, SHORT, "Worst tensor of each step", y.ticks(5), x.ticks(), lines=lines, dots=dots)
 
 
 def loss_curves(result: Result) -> Plot | None:
@@ -162,8 +164,10 @@ def loss_curves(result: Result) -> Plot | None:
     points = [point for curve in curves.values() for point in curve]
     if not points:
         return None
-    x, y = _step_axis(step for step, _ in points), Linear((loss for _, loss in points), 170, 12)
-    plot = Plot(NARROW, 200, "Loss", y.ticks(4), x.ticks())
+    lane = [] if all(math.isfinite(loss) for _, loss in points) else [Tick(TOP, NONFINITE)]
+    x = _step_axis(step for step, _ in points)
+    y = Linear((loss for _, loss in points), BOTTOM, TOP + LANE * len(lane))
+    plot = Plot(NARROW, SHORT, "Loss", y.ticks(4) + lane, x.ticks())
     for place, (name, curve) in enumerate(curves.items()):
         style = f"side{place % 2}"
         for finite, stretch in groupby(curve, key=lambda point: math.isfinite(point[1])):
@@ -171,8 +175,8 @@ def loss_curves(result: Result) -> Plot | None:
             if finite:
                 plot.lines.append(Line(_path((x(step), y(loss)) for step, loss in part), style))
             # A line hides a lone point, and has no way to show a NaN.
-            for step, loss in part if len(part) <= 20 else [] if finite else [part[0], part[-1]]:
-                at, look = (y(loss), style) if finite else (12, "diverged")
+            for step, loss in part if len(part) <= 20 else (part[0], part[-1]):
+                at, look = (y(loss), style) if finite else (TOP, "diverged")
                 plot.dots.append(Dot(x(step), at, look, f"{name}, step {step}: {loss!r}"))
     return plot
 
@@ -184,14 +188,14 @@ def loss_difference(result: Result) -> Plot | None:
     gaps = [(step, abs(first[step] - second[step])) for step in sorted(first.keys() & second.keys())]
     if not gaps:
         return None
-    x, y = _step_axis(step for step, _ in gaps), Log((gap for _, gap in gaps), 170, 12)
+    x, y = _step_axis(step for step, _ in gaps), Log((gap for _, gap in gaps), BOTTOM, TOP)
     size = math.ceil(len(gaps) / MAX_DOTS)
     shown = (min(gaps[start : start + size], key=lambda item: y(item[1])) for start in range(0, len(gaps), size))
     dots = [
         Dot(x(step), y(gap), "plain" if math.isfinite(gap) else "diverged", f"step {step}: {figure(gap)}")
         for step, gap in shown
     ]
-    return Plot(NARROW, 200, "Absolute difference of the losses", y.ticks(5), x.ticks(), dots=dots)
+    return Plot(NARROW, SHORT, "Absolute difference of the losses", y.ticks(5), x.ticks(), dots=dots)
 
 
 def sparkline(errors: Sequence[float | None], width: int, height: int) -> str:

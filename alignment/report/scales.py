@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 LANE = 20  # the room beyond a logarithmic axis for the values that it cannot hold
+NONFINITE = "NaN, inf"
 _HUGE = 1e300  # positions are clamped here, so that a range never overflows
 
 
@@ -63,7 +64,7 @@ class Log:
     def ticks(self, about: int = 6) -> list[Tick]:
         stride = math.ceil((self.high - self.low) / about)
         powers = [n for n in range(self.low, self.high + 1) if n % stride == 0 and self.scaled]
-        lanes = [Tick(at, label) for at, label in ((self.zero, "0"), (self.beyond, "NaN, inf")) if at is not None]
+        lanes = [Tick(at, label) for at, label in ((self.zero, "0"), (self.beyond, NONFINITE)) if at is not None]
         return [Tick(self._at(n), f"1e{n}" if n else "1") for n in powers] + lanes
 
 

@@ -67,7 +67,7 @@ def test_one_fault_in_many_layers_is_folded_and_each_keeps_its_heat_map(make_res
     page = render(make_result("diverged", findings=findings))
     assert [card["id"] for card in page.find("article")] == [f"finding-{number}" for number in (1, 3, 4, 2)]
     assert "4 origins" in page.text
-    assert "The same in 2 more places" in page.text
+    assert "2 more like it" in page.text
     assert len(page.find("figure", "heat")) == 4
 
 
@@ -107,6 +107,14 @@ def test_nothing_red_comes_before_the_origin(make_result):
     result.rows.append(Row(Key(1, 0, "output", "block"), "diverged", 1.0, 1.0, 1e-10))
     plot = plots.module_errors(result)
     assert min(dot.x for dot in plot.dots if dot.style == "diverged") == plot.flags[0].x
+
+
+def test_a_nan_loss_has_a_lane_of_its_own_and_breaks_the_curve():
+    plot = plots.loss_curves(Result(verdict="diverged", sides={"a": Side(losses={1: 2, 2: math.nan, 3: 1})}))
+    first, nan, _ = plot.dots
+    assert (nan.y, "NaN, inf") in plot.y_ticks
+    assert nan.y < first.y
+    assert len(plot.lines) == 2
 
 
 def test_one_bad_tensor_among_many_survives_thinning(make_result, render, monkeypatch):
