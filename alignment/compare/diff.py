@@ -142,10 +142,6 @@ def _precision(dump: Dump) -> str:
 
 
 def _side(dump: Dump) -> Side:
-    losses = {
-        key.step: float(tensor.read().item())
-        for key, tensor in dump.tensors.items()
-        if key[1:] == (None, "loss", "loss") and tensor.size == 1 and tensor.has_values
-    }
     about = {name: dump.info[name] for name in ("backend", "device", "parallel") if dump.info.get(name)}
-    return validate(Side, {**about, "dump": str(dump.path), "losses": losses, "info": dump.info}, dump.path, "info.")
+    about |= {"dump": str(dump.path), "losses": dump.losses, "info": dump.info}
+    return validate(Side, about, dump.path, "info.")

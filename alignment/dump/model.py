@@ -214,3 +214,12 @@ class Dump:
     @property
     def steps(self) -> list[int]:
         return sorted({key.step for key in self.tensors})
+
+    @property
+    def losses(self) -> dict[int, float]:
+        """The main loss of each step that has one."""
+        return {
+            key.step: float(tensor.read().item())
+            for key, tensor in self.tensors.items()
+            if key[1:] == (None, "loss", "loss") and tensor.size == 1 and tensor.has_values
+        }
