@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
 from alignment.case.launch_options import LaunchOptions, Runtime
 from alignment.case.schema import Case
 from alignment.errors import AlignError
+from alignment.launch.agents.redact import Redactor
 
 EVERY_SIDE = "*"
 
@@ -26,16 +28,22 @@ class LaunchChoices:
     passthrough: tuple[str, ...] = ()
     nodes: int | None = None  # start workers with srun, on up to this many nodes
 
+    def redactor(self, case: Case) -> Redactor:
+        """It knows the secrets of the shell, of the case and of these choices."""
+        tables = [case.launch.env, *(side.env for side in case.sides.values()), dict(self.env)]
+        return Redactor(os.environ, *({name: value or "" for name, value in table.items()} for table in tables))
+
     def options(self, case: Case) -> LaunchOptions:
-        """The case's `launch` section under these choices, with `container` by side. `env` is a layer of its own."""
-        launch = case.launch
+        """The case's `launch` section under these choices, but for `env`, a layer of its own, and `container`."""
         replaced = {key: getattr(self, key) for key in ("platform", "hooks", "tuning", "tuning_dir", "runtime")}
         update = {key: value for key, value in replaced.items() if value is not None}
-        update |= {key: getattr(launch, key) + getattr(self, key) for key in ("mounts", "passthrough")}
-        named = {EVERY_SIDE: launch.container} if isinstance(launch.container, str) else launch.container
-        images: dict[str, str] = {}
-        for side, image in (*named.items(), *self.container):
+        update |= {key: getattr(case.launch, key) + getattr(self, key) for key in ("mounts", "passthrough")}
+        return case.launch.model_copy(update=update)
+
+    def image(self, case: Case, name: str) -> str | None:
+        in_case = case.launch.container
+        named = [*({EVERY_SIDE: in_case} if isinstance(in_case, str) else in_case).items(), *self.container]
+        for side, _ in named:
             if side != EVERY_SIDE and side not in case.sides:
                 raise AlignError(f"container: the case has no side {side!r}; its sides are {', '.join(case.sides)}")
-            images |= dict.fromkeys(case.sides if side == EVERY_SIDE else [side], image)
-        return launch.model_copy(update={**update, "container": images})
+        return next((image for side, image in reversed(named) if side in (EVERY_SIDE, name)), None) or None

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from alignment import locations
 from alignment.backends.registry import BACKENDS
 from alignment.case.launch_options import LaunchOptions
 from alignment.case.schema import Case
@@ -28,6 +29,7 @@ class Layers:
     command_line: Mapping[str, str]
     run_dir: Path
     nodes: int
+    in_container: bool
 
     def switch(self, key: str) -> bool:
         chosen = getattr(self.case.sides[self.name], key)
@@ -65,11 +67,11 @@ class Layers:
 
     def _inherited(self) -> Environment:
         passed = (*common().passthrough, *self.options.passthrough)
-        if self.name in self.options.container:
+        if self.in_container:
             return Environment({name: value for name, value in os.environ.items() if matches(name, passed)}, passed)
         inherited = dict(os.environ)
-        if path := inherited.get("PYTHONPATH"):  # a worker does not start in the caller's folder
-            inherited["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in path.split(os.pathsep))
+        if path := _for_workers(inherited.pop("PYTHONPATH", "")):
+            inherited["PYTHONPATH"] = path
         return Environment(inherited, (*passed, *common().search_paths))
 
     def _backend(self, device: str) -> dict[str, str | None]:
@@ -79,3 +81,9 @@ class Layers:
         if self.nodes == 1:
             variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         return variables
+
+
+def _for_workers(path: str) -> str:
+    """A worker starts in another folder, and reaches our package through a link, with nothing that lies beside it."""
+    entries = [Path(entry).absolute() for entry in path.split(os.pathsep) if entry]
+    return os.pathsep.join(str(entry) for entry in entries if entry.resolve() != locations.PACKAGE.parent)

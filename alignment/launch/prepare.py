@@ -36,10 +36,11 @@ def resolve_side(case: Case, name: str, world_size: int, run_dir: Path, choices:
     """Run the side's hooks, and settle its interpreter, device and environment."""
     side, options, run_dir = case.sides[name], choices.options(case), run_dir.absolute()
     framework = BACKENDS[side.backend].framework if side.backend else None
-    python = find_interpreter(side, name, framework, in_container=name in options.container)
+    image = choices.image(case, name)
+    python = (side.python or "python3") if image else _interpreter(side, name, framework)
     nodes = slurm.nodes_used(world_size if framework else 1, choices.nodes or 1)
     hosts = tuple(slurm.allocated_hosts(choices.nodes)[:nodes]) if choices.nodes else ()
-    layers = Layers(case, name, options, dict(choices.env), run_dir, nodes)
+    layers = Layers(case, name, options, dict(choices.env), run_dir, nodes, in_container=bool(image))
     platform = load_platform(options.platform)
     tuning.check(options, platform, deterministic=layers.switch("deterministic_mode"))
     hooks: dict[str, dict[str, str]] = {}
@@ -48,7 +49,7 @@ def resolve_side(case: Case, name: str, world_size: int, run_dir: Path, choices:
         # A platform that was chosen holds on the CPU too; one that was only detected does not.
         profile = load_platform("cpu") if device == "cpu" and options.platform == "auto" else platform
         environment = layers.resolve(profile, device, hooks)
-        container = _container(options, name, python, profile, device, run_dir)
+        container = _container(options, image, python, profile, device, run_dir) if image else None
         notes = list(_overridden_determinism(name, environment))
         return PreparedSide(
             name, framework, python, device, world_size, profile.name, environment, run_dir, case.timeout,
@@ -73,10 +74,8 @@ def resolve_side(case: Case, name: str, world_size: int, run_dir: Path, choices:
     return dataclasses.replace(prepared, notes=[f"{name} runs on the CPU: {shortage}", *prepared.notes])
 
 
-def find_interpreter(side: Side, name: str, framework: str | None, *, in_container: bool) -> str:
+def _interpreter(side: Side, name: str, framework: str | None) -> str:
     """Links are never followed: a virtual environment is known by the path of its interpreter."""
-    if in_container:
-        return side.python or "python3"
     variable = f"ALIGN_{(framework or '').upper()}_PYTHON"
     if chosen := side.python or os.environ.get(variable):
         if not (found := shutil.which(Path(chosen).expanduser())):
@@ -92,21 +91,18 @@ def find_interpreter(side: Side, name: str, framework: str | None, *, in_contain
 
 
 def _container(
-    options: LaunchOptions, name: str, python: str, platform: Platform, device: str, run_dir: Path
-) -> Container | None:
-    assert isinstance(options.container, dict)
-    if not (image := options.container.get(name)):
-        return None
+    options: LaunchOptions, image: str, python: str, platform: Platform, device: str, run_dir: Path
+) -> Container:
     runtime = options.runtime or runtime_for(image)
     if not shutil.which(runtime):
-        raise AlignError(f"side {name} is to run in the container {image}, and {runtime} is not on the PATH")
+        raise AlignError(f"{runtime} is not on the PATH, and a side is to run in a container")
     mounts = [run_dir, *map(Path, options.mounts)]
     if missing := [path for path in mounts if not path.exists()]:
         raise AlignError(f"{missing[0]}: no such file or folder to mount")
     if options.tuning and options.tuning_dir:
         Path(options.tuning_dir).mkdir(parents=True, exist_ok=True)
         mounts.append(Path(options.tuning_dir))
-    devices = platform.runtime_args.get(runtime, ()) if device == "cuda" else ()
+    devices = platform.container_arguments(runtime) if device == "cuda" else []
     return Container(runtime, image, python, (*devices, *options.runtime_args), tuple(mounts))
 
 

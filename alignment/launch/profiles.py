@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -27,11 +28,16 @@ class Platform(Strict):
     env: Variables = {}
     determinism: Variables = {}
     argument_defaults: dict[Scope, dict[str, Any]] = {}
+    devices: tuple[str, ...] = ()  # patterns for the device files that Docker must be told to pass in
     runtime_args: dict[Runtime, tuple[str, ...]] = {}
     hipblaslt: bool = False
 
     def detected(self) -> bool:
         return any(Path(path).exists() for path in self.detect)
+
+    def container_arguments(self, runtime: Runtime) -> list[str]:
+        files = [file for pattern in self.devices for file in sorted(glob.glob(pattern))]  # noqa: PTH207 (absolute)
+        return [*self.runtime_args.get(runtime, ()), *(f"--device={file}" for file in files if runtime == "docker")]
 
     def may_have_devices(self) -> bool:
         return self.detected() if self.detect else self.name != "cpu"

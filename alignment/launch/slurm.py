@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import subprocess
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 
 from alignment.errors import AlignError
 from alignment.launch.processes import Command
 
 
-def call(*argv: str) -> str:
+def _call(*argv: str) -> str:
     """The output of one of Slurm's commands."""
     try:
         done = subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
@@ -29,7 +32,7 @@ def nodes_used(world_size: int, nodes: int) -> int:
 def allocated_hosts(nodes: int) -> list[str]:
     if not (names := os.environ.get("SLURM_JOB_NODELIST")):
         raise AlignError("--nodes needs a Slurm allocation: use `align submit`, or run inside sbatch or salloc")
-    hosts = call("scontrol", "show", "hostnames", names).split()
+    hosts = _call("scontrol", "show", "hostnames", names).split()
     if len(hosts) < nodes:
         raise AlignError(f"--nodes {nodes}: the allocation has only {len(hosts)} ({names})")
     return hosts[:nodes]
@@ -37,7 +40,7 @@ def allocated_hosts(nodes: int) -> list[str]:
 
 def address_of(host: str) -> str:
     """A node's name in Slurm need not be one that resolves."""
-    found = re.search(r"\bNodeAddr=(\S+)", call("scontrol", "show", "node", host))
+    found = re.search(r"\bNodeAddr=(\S+)", _call("scontrol", "show", "node", host))
     return found[1] if found else host
 
 
@@ -46,3 +49,21 @@ def on_host(host: str, command: Command) -> Command:
     # --overlap: the two sides share the allocation. --export: a job submitted with NONE would pass on nothing.
     srun = ["srun", "--nodes=1", "--ntasks=1", f"--nodelist={host}", "--overlap", "--cpu-bind=none", "--export=ALL"]
     return Command([*srun, *command.argv], command.env, command.cwd)
+
+
+@contextlib.contextmanager
+def submitted(script: Path, variables: Mapping[str, str], *, wait: bool) -> Iterator[tuple[str, Callable[[], int]]]:
+    """The new job's id, and a function that waits for sbatch's exit status: with `wait`, that of the job."""
+    argv = ["sbatch", "--parsable", *(["--wait"] if wait else []), str(script)]
+    try:
+        sbatch = subprocess.Popen(argv, env={**os.environ, **variables}, stdout=subprocess.PIPE, text=True)
+    except OSError as error:
+        raise AlignError(f"sbatch: {error.strerror}; is Slurm installed on this machine?") from None
+    with sbatch:
+        try:
+            assert sbatch.stdout
+            if not (job := sbatch.stdout.readline().partition(";")[0].strip()).isdigit():
+                raise AlignError(f"{script}: sbatch did not accept the job")
+            yield job, sbatch.wait
+        finally:
+            sbatch.terminate()

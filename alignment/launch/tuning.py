@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from alignment.case.launch_options import LaunchOptions
@@ -31,12 +32,14 @@ def _solutions(options: LaunchOptions) -> Path:
 
 def variables(options: LaunchOptions, side: str) -> dict[str, str | None]:
     online = {"TE_HIPBLASLT_TUNING_RUN_COUNT": "10", "TE_HIPBLASLT_TUNING_ALGO_COUNT": "50"}
-    recording = {"HIPBLASLT_LOG_MASK": "32", LOG_FILE: str(_shapes(options) / f"{side}.{NODE}.txt")}
-    stages = [online, recording, {}, {OVERRIDE_FILE: str(_solutions(options))}]
+    # hipBLASLt puts the process id for %i, so a node's ranks do not overwrite each other. A level would mute the mask.
+    log = str(_shapes(options) / f"{side}.{NODE}.%i.txt")
+    recording = {"HIPBLASLT_LOG_MASK": "32", "HIPBLASLT_LOG_LEVEL": None, LOG_FILE: log}
+    stages: list[Mapping[str, str | None]] = [online, recording, {}, {OVERRIDE_FILE: str(_solutions(options))}]
     if options.tuning is None:
         return {}
     # What the shell keeps from another stage would mix two of them.
-    return dict.fromkeys(name for stage in stages for name in stage) | stages[options.tuning]
+    return {**dict.fromkeys(name for stage in stages for name in stage), **stages[options.tuning]}
 
 
 def check(options: LaunchOptions, platform: Platform, *, deterministic: bool) -> None:

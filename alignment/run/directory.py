@@ -12,12 +12,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from alignment.errors import AlignError
-from alignment.result import REPORT_FILE, RESULT_FILE, ROWS_FILE
+from alignment.result import REPORT_FILE, RESULT_FILE, ROWS_FILE, RUN_MARK
 
 DEFAULT_ROOT = Path("runs")
 INPUTS = "inputs"
 JOB_FILE = "job.json"
-_LOCK = ".align-run"  # also marks the directory as ours
 
 
 def _stamp() -> str:
@@ -26,7 +25,7 @@ def _stamp() -> str:
 
 
 def _lock(directory: Path) -> FileLock:
-    return FileLock(directory / f"{_LOCK}.lock", timeout=0)
+    return FileLock(directory / f"{RUN_MARK}.lock", timeout=0)
 
 
 def run_path(case: str, out: Path | None = None, root: Path = DEFAULT_ROOT) -> Path:
@@ -45,11 +44,11 @@ def run_directory(case: str, out: Path | None = None, root: Path = DEFAULT_ROOT)
     except OSError as error:
         raise AlignError(f"{directory}: cannot be the run directory: {error.strerror}") from None
     with lock:
-        if (directory / _LOCK).exists():
+        if (directory / RUN_MARK).exists():
             _set_aside_earlier_run(directory)
         elif taken := [name for name in (INPUTS, RESULT_FILE, REPORT_FILE) if (directory / name).exists()]:
             raise AlignError(f"{directory}: already holds {taken[0]}, which is not from a run; choose another --out")
-        (directory / _LOCK).touch()
+        (directory / RUN_MARK).touch()
         if out is None:
             link = directory.with_name(f".{directory.name}")
             link.symlink_to(directory.name)
@@ -80,7 +79,7 @@ def prune(root: Path, keep: int, *, dumps_only: bool = False, dry_run: bool = Fa
     if not root.is_dir():
         raise AlignError(f"{root}: no such directory")
     for case in sorted(path for path in root.iterdir() if path.is_dir() and not path.is_symlink()):
-        marks = sorted(case.glob(f"*/{_LOCK}"), key=lambda mark: (mark.stat().st_mtime_ns, mark), reverse=True)
+        marks = sorted(case.glob(f"*/{RUN_MARK}"), key=lambda mark: (mark.stat().st_mtime_ns, mark), reverse=True)
         for directory in [mark.parent for mark in marks if not mark.parent.is_symlink()][keep:]:
             with contextlib.suppress(Timeout), _lock(directory):
                 if not dry_run:

@@ -28,7 +28,7 @@ def open_torch_store(port: int) -> None:
 def open_paddle_store(port: int) -> None:
     """Paddle's store takes no socket and no address. Open it on a spare port, then swap our socket in for its own."""
     # The older server polls by descriptor number, and so follows the swap. libuv's would not.
-    os.environ["FLAGS_tcp_store_using_libuv"] = "0"
+    os.environ.update(FLAGS_tcp_store_using_libuv="0")
     from paddle.base import core
 
     with socket.create_server((LOOPBACK, port)) as listener, reserved_port() as spare:

@@ -1,16 +1,12 @@
-"""`probe devices FRAMEWORK` and `probe packages MODULE...`: ask a side's interpreter, and print the answer as JSON."""
+"""`probe devices FRAMEWORK` and `probe packages`: ask a side's interpreter, and print the answer as JSON."""
 
 from __future__ import annotations
 
-import importlib.metadata
 import importlib.util
 import json
-import platform
 import sys
 from pathlib import Path
 from typing import Any
-
-from alignment.capture.provenance import STACK
 
 ANSWER = "align-probe: "
 
@@ -27,7 +23,7 @@ def devices(framework: str) -> list[str]:
 
 
 def locate(module: str) -> Path | None:
-    """Where `import module` would lead, found without running the module itself."""
+    """Where `import module` leads, by the import system's own search but without running the module."""
     try:
         spec = importlib.util.find_spec(module)
     except ImportError:
@@ -39,29 +35,32 @@ def locate(module: str) -> Path | None:
     return Path(spec.origin).resolve() if spec.origin else None
 
 
-def _installed_at(distribution: importlib.metadata.Distribution, module: str) -> Path:
-    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-    if origin.get("dir_info", {}).get("editable"):
-        from urllib.parse import unquote, urlparse
+def installs(module: str, distributions: tuple[str, ...]) -> list[dict[str, Any]]:
+    """Every install of `module` on the path. `own` marks those of the interpreter's own environment."""
+    from importlib.metadata import distributions as find
+    from urllib.parse import unquote, urlparse
 
-        return Path(unquote(urlparse(origin["url"]).path)).resolve()
-    return Path(str(distribution.locate_file(module.replace(".", "/")))).resolve()
+    found = []
+    for install in (install for name in distributions for install in find(name=name)):
+        site = Path(str(install.locate_file(""))).resolve()
+        origin = json.loads(install.read_text("direct_url.json") or "{}")
+        editable = origin.get("dir_info", {}).get("editable")
+        folder = Path(unquote(urlparse(origin["url"]).path)) if editable else site.joinpath(*module.split("."))
+        own = site.is_relative_to(Path(sys.prefix).resolve())
+        found.append({"version": install.version, "location": str(folder.resolve()), "own": own})
+    return found
 
 
-def _package(module: str) -> dict[str, Any]:
-    names = STACK.get(module, ())
-    copies = [copy for name in names for copy in importlib.metadata.distributions(name=name)]
-    location = locate(module)
-    return {
-        "location": str(location) if location else None,
-        "installed": [{"version": copy.version, "location": str(_installed_at(copy, module))} for copy in copies],
+def packages() -> dict[str, Any]:
+    from alignment.capture.provenance import STACK
+
+    found = {
+        module: {"location": str(locate(module) or ""), "installs": installs(module, distributions)}
+        for module, distributions in {"alignment": (), **STACK}.items()
     }
-
-
-def packages(modules: list[str]) -> dict[str, Any]:
-    return {"python": platform.python_version(), "packages": {module: _package(module) for module in modules}}
+    return {"python": sys.version.split()[0], "path": sys.path, "packages": found}
 
 
 if __name__ == "__main__":
-    answer = devices(sys.argv[2]) if sys.argv[1] == "devices" else packages(sys.argv[2:])
+    answer = devices(sys.argv[2]) if sys.argv[1] == "devices" else packages()
     print(f"\n{ANSWER}{json.dumps(answer)}")

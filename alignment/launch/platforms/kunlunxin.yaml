@@ -12,5 +12,4 @@ defaults:
     NCCL_ALGO: Ring
 argument_defaults:
   megatron: {no_shared_fs: false}
-runtime_args:
-  docker: [--device=/dev/xpuctrl]
+devices: [/dev/xpu*]

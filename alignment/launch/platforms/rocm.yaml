@@ -10,6 +10,7 @@ determinism:
     TE_HIPBLASLT_TUNING_RUN_COUNT: 0
     TE_HIPBLASLT_TUNING_ALGO_COUNT: 0
     HIPBLASLT_TUNING_OVERRIDE_FILE: null
+devices: [/dev/kfd, /dev/dri]
 runtime_args:
-  docker: [--device=/dev/kfd, --device=/dev/dri, --group-add=video]
+  docker: [--group-add=video]
   apptainer: [--rocm]
