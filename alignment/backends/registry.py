@@ -17,7 +17,6 @@ class Backend:
     precisions: tuple[str, ...] = ("lifted", "float32", "bfloat16")
     extra_losses: bool = True  # whether it has MTP and the indexer loss
     recompute: bool = False
-    blind: tuple[str, ...] = ()  # taps that it cannot reach, as patterns over "NAME KIND"
 
     def unsupported(self, parallel: Parallel) -> list[str]:
         changed = [name for name, value in vars(parallel).items() if value != getattr(Parallel, name)]

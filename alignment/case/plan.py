@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import uuid
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from pathlib import Path
 from alignment.backends.architecture import Architecture
 from alignment.backends.job import Job, Parallel, Recipe
 from alignment.backends.registry import BACKENDS
-from alignment.capture.selection import Selection, Tap
+from alignment.capture.selection import Selection
 from alignment.case.batches import write_batches
 from alignment.case.layout import layout_problems, pad_multiple, resolve_layout
 from alignment.case.load import LoadedCase
@@ -124,8 +123,7 @@ def _selection(loaded: LoadedCase, model: Architecture, recipe: Recipe) -> Selec
     steps = tuple(sorted({step for step in chosen if step <= last}))
     if not steps or capture.steps == ():
         raise AlignError(f"{loaded.path}: capture.steps names none of the {last} steps that run")
-    blind = [p for side in loaded.case.sides.values() if side.backend for p in BACKENDS[side.backend].blind]
-    taps = tuple(_without(tap, blind) for tap in taps_of(model, indexer_loss=recipe.indexer_loss_weight > 0))
+    taps = tuple(taps_of(model, indexer_loss=recipe.indexer_loss_weight > 0))
     names = [*(tap.name for tap in taps), *model.tensors()]
     for pattern in capture.include:
         if not any(fnmatchcase(name, pattern) for name in names):
@@ -134,11 +132,6 @@ def _selection(loaded: LoadedCase, model: Architecture, recipe: Recipe) -> Selec
     if not any(map(selection.has_name, names)):
         raise AlignError(f"{loaded.path}: capture.exclude leaves no module or parameter")
     return selection
-
-
-def _without(tap: Tap, blind: list[str]) -> Tap:
-    kinds = tuple(kind for kind in tap.kinds if not any(fnmatchcase(f"{tap.name} {kind}", p) for p in blind))
-    return dataclasses.replace(tap, kinds=kinds)
 
 
 def _backend_problems(side: SidePlan, case: Case) -> Iterator[str]:

@@ -65,14 +65,11 @@ def arbitrate(a: Measured, b: Measured) -> Arbitration:
         return SLACK * (a.noise.get(key, 0.0) + b.noise.get(key, 0.0) + apart.get(key, 0.0)) + LIFTED_LIMIT
 
     native = _forgive_near_ties(judge(a.native, b.native, lambda tensor, _: bound(tensor.key)), a.native, b.native)
-    agreed = {row.key for row in logic if row.status in ("bitwise", "rounding")}
     lossy, largest_ratio = {}, 0.0
     for side, other in ((a, b), (b, a)):
         usual = other.pooled()
         for row in native:
             key = row.key
-            if row.problem == "choice" and key in agreed and not _has_scores(a.native, b.native, key):
-                row.status, row.problem = "rounding", ""  # no margin to go by, but in float64 the sides choose alike
             if row.problem or key not in side.noise or key[2:] not in usual:
                 continue
             floor = max(roundoff(dump.tensors[key].dtype) for dump in (a.native, b.native) if key in dump.tensors)
@@ -93,10 +90,6 @@ def nearer_truth(a: Measured, b: Measured, key: Key) -> str | None:
         return None
     ours, theirs = (measure(side.truth.tensors[key], side.native.tensors[key]).rel_l2 for side in (a, b))
     return None if math.isclose(ours, theirs, rel_tol=0.01) else a.name if ours < theirs else b.name
-
-
-def _has_scores(reference: Dump, other: Dump, key: Key) -> bool:
-    return all(key._replace(kind="scores") in dump.tensors for dump in (reference, other))
 
 
 def _forgive_near_ties(rows: Sequence[Row], reference: Dump, other: Dump) -> list[Row]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from alignment.report.wording import alike, count
 from alignment.result import REPORT_FILE, Finding, Result
 
 _IN_FULL = 8
@@ -22,10 +23,6 @@ def render(result: Result) -> str:
     blocks.append([f"accepted  {f.name}: {f.accepted} ({f.cause})" for f in result.accepted])
     blocks.append(list(_footer(result)))
     return _CONTROL.sub("?", "\n\n".join("\n".join(block) for block in blocks if block))
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _headline(result: Result) -> str:
@@ -54,17 +51,13 @@ def _headline(result: Result) -> str:
 
 def _finding_blocks(findings: Sequence[Finding]) -> Iterator[list[str]]:
     """The same fault in many layers is shown once, and what may only be a consequence gets a line."""
-    alike: dict[tuple[str, str, str], list[Finding]] = {}
-    brief: list[Finding] = []
-    for finding in findings:
-        pattern = (finding.phase, re.sub(r"\d+", "N", finding.name), finding.cause_kind)
-        in_full = finding.cause_kind != "rounding" and (finding.isolated or not alike)
-        if in_full and (pattern in alike or len(alike) < _IN_FULL):
-            alike.setdefault(pattern, []).append(finding)
-        else:
-            brief.append(finding)
-    for first, *others in alike.values():
+    faults = [finding for finding in findings if finding.cause_kind != "rounding"]
+    certain = [f for place, f in enumerate(faults) if f.isolated or not f.tensor or place == 0]
+    shown = [[finding for _, finding in group] for group in alike(certain)[:_IN_FULL]]
+    for first, *others in shown:
         yield [*_details(first), *(f"  also    {other.name}{_size(other)}" for other in others)]
+    detailed = {id(finding) for group in shown for finding in group}
+    brief = [finding for finding in findings if id(finding) not in detailed]
     lines = [_one_line(finding) for finding in brief[:_MOST_LINES]]
     yield lines + ([f"and {len(brief) - len(lines):,} more; --json lists them"] if len(brief) > len(lines) else [])
 

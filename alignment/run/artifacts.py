@@ -19,7 +19,8 @@ def step_losses(dump: Dump) -> dict[int, float]:
 def write_loss_file(dump: Dump, framework: str, folder: Path) -> None:
     """The `loss.json` that alignment engineers' own gates read."""
     losses = step_losses(dump)
-    content = {"framework": framework, "steps": list(losses), "losses": list(losses.values())}
+    content = {"framework": framework, "raw": True, "stage": "training_callback_complete"}
+    content |= {"steps": list(losses), "losses": list(losses.values())}
     write_atomic(folder / "loss.json", json.dumps({"schema": "glm52-machine-loss/v1", **content}))
 
 

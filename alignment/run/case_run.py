@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from alignment.backends.registry import BACKENDS
 from alignment.case.load import LoadedCase, case_argument
 from alignment.case.plan import Plan, make_plan
 from alignment.compare.findings import failing
@@ -159,14 +158,12 @@ def _notes(runner: Runner, dumps: dict[str, Dump]) -> Iterator[str]:
         ran.append(f"{name}: {' '.join([side.backend, *layout])} on {runner.prepared[name].device}")
     yield "; ".join([*ran, runner.plan.case.precision])
     staged = [name for name, side in sides.items() if side.parallel.pp > 1]
-    for name, side in sides.items():
+    for name in sides:
         yield from runner.prepared[name].notes
         if staged and name not in staged:
             yield f"{name} ran without pipeline parallelism; {staged[0]} ran with it"
         if dumps[name].info.get("emulated"):
             yield f"{name}'s bfloat16 is emulated: computed in float32, and rounded after each operation"
-        if side.backend and BACKENDS[side.backend].blind and side.model.family.latent_attention:
-            yield f"{side.backend} has no taps for {', '.join(BACKENDS[side.backend].blind)}, so neither side kept them"
     for source in dict.fromkeys(runner.reused.values()):
         folders = ", ".join(sorted(folder for folder, run in runner.reused.items() if run == source))
         yield f"reused {folders} from the run {source.name}, as nothing that determines it changed (--fresh reruns)"

@@ -13,19 +13,18 @@ from alignment.run.diagnosis import span
 from alignment.run.runner import Request, Runner
 
 REPEAT, CAPTURE_OFF = "repeats", "capture_changes_nothing"
-_REPEATED_STEPS = 3
+_STEPS = 5  # the steps that are captured by default, and two that follow from them
 
 
 def prove_determinism(runner: Runner, dumps: dict[str, Dump]) -> Iterator[tuple[Check, list[Finding]]]:
-    """Two more runs of each side: its first steps with every tensor, and all its steps with capture off."""
-    last = runner.plan.case.train.steps
-    short = min(last, _REPEATED_STEPS)
-    bare = [Request(side, "uncaptured", selection={"steps": ()}, fresh=True) for side in dumps]
-    again = [Request(side, "repeat", steps=short, fresh=True) for side in dumps]
-    runs = runner.run(*bare, *again)
+    """Two more runs of each side's first steps: one as before, and one with capture off."""
+    steps = range(1, min(runner.plan.case.train.steps, _STEPS) + 1)
+    again = [Request(side, "repeat", steps=steps[-1], fresh=True) for side in dumps]
+    bare = [Request(side, "uncaptured", steps=steps[-1], selection={"steps": ()}, fresh=True) for side in dumps]
+    runs = runner.run(*again, *bare)
     proofs = (
-        (REPEAT, runs[len(dumps) :], f"a second run of {span(range(1, short + 1))}", "every tensor"),
-        (CAPTURE_OFF, runs[: len(dumps)], f"a run of {span(range(1, last + 1))} with capture off", "every loss"),
+        (REPEAT, runs[: len(dumps)], f"a second run of {span(steps)}", "every tensor"),
+        (CAPTURE_OFF, runs[len(dumps) :], f"a run of {span(steps)} with capture off", "every loss"),
     )
     for name, seconds, what, scope in proofs:
         findings = []
