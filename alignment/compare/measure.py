@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections import defaultdict
@@ -49,7 +50,7 @@ class _Size(NamedTuple):
 class _Tally(NamedTuple):
     """What is known of a run of consecutive elements."""
 
-    count: int = 0
+    length: int = 0
     reference: _Size = _Size()
     gap: _Size = _Size()
     worst: int = 0  # counted from the start of the run
@@ -59,10 +60,10 @@ class _Tally(NamedTuple):
     def then(self, later: _Tally) -> _Tally:
         worse = not any(self.nonfinite) and (any(later.nonfinite) or later.gap.peak > self.gap.peak)
         return _Tally(
-            self.count + later.count,
+            self.length + later.length,
             self.reference.joined(later.reference),
             self.gap.joined(later.gap),
-            self.count + later.worst if worse else self.worst,
+            self.length + later.worst if worse else self.worst,
             self.same_bits and later.same_bits,
             (self.nonfinite[0] + later.nonfinite[0], self.nonfinite[1] + later.nonfinite[1]),
         )
@@ -91,13 +92,8 @@ def measure_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Distance]:
         for batch in (numbers[start : start + count] for start in range(0, len(numbers), count)):
             for number, distance in zip(batch, _measure_stacked([pairs[n] for n in batch]), strict=True):
                 distances[number] = distance
-    tallies = dict.fromkeys(large, _Tally())
-    tasks = [(n, box) for n in large for box in slabs(pairs[n][0].shape, SLAB_ELEMENTS * SLABS_PER_TASK)]
-    with ThreadPoolExecutor(min(_cores(), MAX_THREADS)) as pool:
-        for (number, _), tally in zip(tasks, pool.map(lambda t: _tally_box(*pairs[t[0]], t[1]), tasks), strict=True):
-            tallies[number] = tallies[number].then(tally)
-    for number, tally in tallies.items():
-        distances[number] = _distance(*pairs[number], tally)
+    for number, distance in zip(large, _measure_large([pairs[n] for n in large]), strict=True):
+        distances[number] = distance
     return distances
 
 
@@ -109,6 +105,21 @@ def known_identical(a: Tensor, b: Tensor) -> bool:
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _measure_large(pairs: list[tuple[Tensor, Tensor]]) -> list[Distance]:
+    """Tallies are joined in order, so the result does not depend on the number of threads."""
+
+    def tally_task(task: tuple[int, Slab]) -> _Tally:
+        (a, b), box = pairs[task[0]], task[1]
+        return functools.reduce(_Tally.then, (_tally(a.read(slab), b.read(slab)) for slab in _slabs_within(box)))
+
+    tasks = [(n, box) for n, (a, _) in enumerate(pairs) for box in slabs(a.shape, SLAB_ELEMENTS * SLABS_PER_TASK)]
+    tallies = [_Tally()] * len(pairs)
+    with ThreadPoolExecutor(min(_cores(), MAX_THREADS)) as pool:
+        for (number, _), tally in zip(tasks, pool.map(tally_task, tasks), strict=True):
+            tallies[number] = tallies[number].then(tally)
+    return [_distance(a, b, tally) for (a, b), tally in zip(pairs, tallies, strict=True)]
 
 
 def _measure_stacked(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[Distance]:
@@ -158,13 +169,6 @@ def _distance(a: Tensor, b: Tensor, tally: _Tally) -> Distance:
 def _slabs_within(box: Slab) -> Iterator[Slab]:
     for slab in slabs(tuple(axis.stop - axis.start for axis in box), SLAB_ELEMENTS):
         yield tuple(slice(o.start + i.start, o.start + i.stop) for o, i in zip(box, slab, strict=True))
-
-
-def _tally_box(a: Tensor, b: Tensor, box: Slab) -> _Tally:
-    tally = _Tally()
-    for slab in _slabs_within(box):
-        tally = tally.then(_tally(a.read(slab), b.read(slab)))
-    return tally
 
 
 def _tally(a: np.ndarray, b: np.ndarray) -> _Tally:
