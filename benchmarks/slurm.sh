@@ -12,12 +12,17 @@ if [[ -z ${ALIGN_SLURM_NAMESPACE:-} ]]; then
   ALIGN_SLURM_NAMESPACE=1 exec unshare --net "$0" "$@"
 fi
 ip link set lo up
+ip address add 127.0.0.2/8 dev lo # Slurm resolves with AI_ADDRCONFIG, to which 127.0.0.1 alone is no network at all
 
 state=$(mktemp -d)
 daemons=()
 finish() {
-  scancel --quiet --user=root || true
-  for _ in {1..50}; do [[ -n $(squeue --noheader) ]] && sleep 0.2; done || true
+  if timeout 5 scancel --quiet --user=root; then
+    for _ in {1..50}; do
+      [[ -n $(squeue --noheader) ]] || break
+      sleep 0.2
+    done
+  fi
   kill "${daemons[@]}" 2>/dev/null || true
   wait
   rm -rf "$state"
@@ -51,12 +56,16 @@ start() {
   daemons+=($!)
 }
 await() {
-  for _ in {1..150}; do "$@" && return; sleep 0.2; done
+  local deadline=$((SECONDS + 30))
+  while ((SECONDS < deadline)); do
+    "$@" && return
+    sleep 0.2
+  done
   echo "Slurm did not start:" >&2
   tail -n 20 "$state/daemons.log" >&2
   exit 2
 }
-all_idle() { [[ $(sinfo --noheader --states=idle --format=%D 2>/dev/null) == "$nodes" ]]; }
+all_idle() { [[ $(timeout 5 sinfo --noheader --states=idle --format=%D 2>/dev/null) == "$nodes" ]]; }
 
 mungekey --create --keyfile="$state/munge.key"
 start munged --foreground --force --socket="$state/munge.socket" --key-file="$state/munge.key" \
