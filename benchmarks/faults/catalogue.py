@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 PATCHES = Path(__file__).with_name("patches")
 
 
-@dataclass(frozen=True)
-class Fault:
+class Fault(NamedTuple):
     name: str
     phase: str = ""  # empty for a control, which must give no finding
     where: str = ""  # a regular expression for the names of its findings
@@ -46,7 +45,7 @@ REPORTED = (
     Fault("gate_weight_dtype", "load", _layer(1, "mlp.gate(.weight)?"), "dtype: "),
     Fault("experts_round_twice", "forward", _layer(2, "mlp.experts"), "narrow-dtype: .*bfloat16"),
     Fault("padded_to_58", "load", "input_ids|batch", "length: .*60.*58", _SP, ("sides.paddle.train.pad_multiple=2",)),
-    Fault("mtp_counts_ignored_labels", "forward", "mtp_loss", "averaging: .*divided by all .* on paddle|mask: "),
+    Fault("mtp_counts_ignored_labels", "forward", "mtp_loss", "averaging: .*positions on paddle"),
     Fault("mtp_divisor", "backward", "mtp_loss", r"factor: .*N/\(N\+1\)"),
     Fault("mtp_in_reported_loss", "forward", "loss", "term: .*paddle includes 0.1 times mtp_loss"),
     Fault("mean_of_means", "forward", "loss", "averaging: .*mean of the microbatches' means on paddle"),
@@ -61,7 +60,8 @@ REPORTED = (
     ),
     # Every term of the objective has it, and each enters the graph at a place of its own.
     Fault("objective_doubled", "backward", r"loss|mtp_loss|.*\.indexer", "factor: .*paddle is 2 times"),
-    Fault("betas_in_float32", "update", "optimizer", "optimizer: .*beta.*float32"),
+    # Betas cancel out of the first update, and move the second by 9.5e-11: just under the limit.
+    Fault("betas_in_float32", "update", "optimizer", "optimizer: .*beta.*float32", sets=("train.steps=3",)),
     Fault("coupled_decay", "update", "optimizer", "decay: .*added to the gradient on paddle"),
 )
 

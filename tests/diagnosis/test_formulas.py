@@ -158,7 +158,7 @@ def test_a_loss_that_is_a_mean_of_means(wide):
     masks, losses = _token_losses(wide)
     means = [loss.sum() / mask.sum() for loss, mask in zip(losses, masks, strict=True)]
     wide.add("loss", "loss", np.sum(losses) / np.sum(masks), np.mean(means), micro=None)
-    text = "the loss: the mean over the 45 tokens that count on torch, the mean of the microbatches' means on paddle"
+    text = "the loss: the mean over 45 labelled tokens on torch, the mean of the microbatches' means on paddle"
     assert wide.cause("loss").text == text
 
 

@@ -19,12 +19,6 @@ def _is(pair: Pair, name: str) -> bool:
     return pair.key.kind == "optimizer" and pair.key.name == f"optimizer.{name}" and pair.a.size == 1
 
 
-def _exact(pair: Pair, view: View, formulas: Iterator[tuple[str, float]]) -> Iterator[tuple[str, np.ndarray]]:
-    """One number must match closely to mean anything."""
-    sharp = min(64 * pair.roundoff, pair.error / pair.gain)
-    return ((label, view.values) for label, value in formulas if math.isclose(value, view.values.item(), rel_tol=sharp))
-
-
 def learning_rate(pair: Pair) -> Cause | None:
     if not _is(pair, "lr"):
         return None
@@ -36,20 +30,19 @@ def learning_rate(pair: Pair) -> Cause | None:
     return Cause("schedule", text)
 
 
-def clip_formula(pair: Pair) -> Cause | None:
-    def formulas(view: View) -> Iterator[tuple[str, float]]:
-        recorded = read_box(view.given.tensors.get(pair.key._replace(name="optimizer.grad_norm")))
-        if recorded is None or recorded.size != 1 or (size := recorded.item()) <= 0:
-            return
-        yield "1 (no clipping)", 1.0
-        for limit in (view.setting("optimizer", "clip_grad"), float(f"{view.values.item() * size:.2g}")):
-            if limit:
-                yield f"{number(limit)} / (norm + 1e-06)", limit / (size + 1e-6)
-                yield f"{number(limit)} / norm", limit / size
+def _clip_factors(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
+    recorded = read_box(view.given.tensors.get(pair.key._replace(name="optimizer.grad_norm")))
+    if recorded is None or recorded.size != 1 or (size := recorded.item()) <= 0:
+        return
+    yield "1 (no clipping)", 1.0
+    for limit in (view.setting("optimizer", "clip_grad"), float(f"{view.values.item() * size:.2g}")):
+        if limit:
+            yield f"{number(limit)} / (norm + 1e-06)", limit / (size + 1e-6)
+            yield f"{number(limit)} / norm", limit / size
 
-    if not _is(pair, "clip_factor"):
-        return None
-    return pair.contrast("clipping", "clip factor", lambda view: _exact(pair, view, formulas(view)))
+
+def clip_formula(pair: Pair) -> Cause | None:
+    return pair.contrast_numbers("clipping", "clip factor", _clip_factors) if _is(pair, "clip_factor") else None
 
 
 def _squares(tensor: Tensor) -> float:
@@ -79,6 +72,4 @@ def _norm_formulas(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
 
 
 def gradient_norm(pair: Pair) -> Cause | None:
-    if not _is(pair, "grad_norm"):
-        return None
-    return pair.contrast("clipping", "gradient norm", lambda view: _exact(pair, view, _norm_formulas(pair, view)))
+    return pair.contrast_numbers("clipping", "gradient norm", _norm_formulas) if _is(pair, "grad_norm") else None

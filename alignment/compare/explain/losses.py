@@ -2,58 +2,60 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from alignment.compare.explain.boxes import read_box
-from alignment.compare.explain.counts import SHARP, batch_counts, microbatches
+from alignment.compare.explain.counts import batch_counts, microbatches
 from alignment.compare.explain.evidence import Cause
-from alignment.compare.explain.pair import Pair, View, number, slope
-from alignment.dump.dtypes import roundoff
+from alignment.compare.explain.pair import SCALAR_ROUNDINGS, Pair, View, number, slope
 from alignment.dump.model import Dump
 
 
-def _token_losses(pair: Pair, dump: Dump) -> dict[int, np.ndarray]:
-    """By microbatch, the `[batch, sequence]` outputs that a scalar loss is made of."""
+class TokenLosses(NamedTuple):
+    values: np.ndarray  # [batch, sequence], zero where a token does not count
+    counted: np.ndarray
+
+    def mean(self) -> float:
+        return float(self.values.sum() / max(1, self.counted.sum()))
+
+
+def _token_losses(pair: Pair, view: View) -> dict[int, TokenLosses]:
+    """By microbatch, the outputs that a scalar loss is made of. Their gradient shows which of them this side counts."""
     step, micro, _, name = pair.key
     found = {}
-    for key, tensor in dump.tensors.items():
-        mine = (
-            key.kind == "output" and key.step == step and key.name.rpartition(".")[0] == name and len(tensor.shape) == 2
-        )
-        if mine and key.micro is not None and micro in (None, key.micro) and (values := read_box(tensor)) is not None:
-            found[key.micro] = values
+    for key, tensor in view.given.tensors.items():
+        if key.kind != "output" or key.step != step or key.name.rpartition(".")[0] != name or len(tensor.shape) != 2:
+            continue
+        if key.micro is not None and micro in (None, key.micro) and (values := read_box(tensor)) is not None:
+            grad = read_box(view.dump.tensors.get(key._replace(kind="output_grad")))
+            counted = (grad if grad is not None and grad.shape == values.shape and grad.any() else values) != 0
+            found[key.micro] = TokenLosses(values * counted, counted)
     return found
 
 
-def _mean(values: np.ndarray) -> float:
-    """Tokens that do not count were recorded as zero."""
-    return float(values.sum() / max(1, np.count_nonzero(values)))
-
-
 def _reductions(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
-    losses = _token_losses(pair, view.given)
+    losses = _token_losses(pair, view)
     if not losses:
         return
-    total = sum(float(values.sum()) for values in losses.values())
-    counted = sum(np.count_nonzero(values) for values in losses.values())
-    yield f"the mean over the {counted} tokens that count", total / max(1, counted)
-    yield "the mean of the microbatches' means", float(np.mean([_mean(values) for values in losses.values()]))
-    yield "the sum of the microbatches' means", sum(_mean(values) for values in losses.values())
-    yield (
-        "the mean of the sequences' means",
-        float(np.mean([_mean(row) for values in losses.values() for row in values])),
-    )
-    yield "the sum", total
-    yield from ((f"the mean over microbatch {micro} alone", _mean(values)) for micro, values in losses.items())
+    total = sum(float(each.values.sum()) for each in losses.values())
+    counted = sum(int(each.counted.sum()) for each in losses.values())
     counts = [batch_counts(view.dump, pair.key.step, micro) for micro in losses]
-    for name in counts[0]:
-        if n := sum(each.get(name, 0) for each in counts):
-            yield f"the sum divided by all {n} {name}", total / n
+    totals = {name: sum(each.get(name, 0) for each in counts) for name in counts[0]}
+    which = next((name for name, n in totals.items() if n == counted), "tokens")
+    means = [each.mean() for each in losses.values()]
+    rows = [TokenLosses(*row).mean() for each in losses.values() for row in zip(*each, strict=True)]
+    yield f"the mean over {counted} {which}", total / max(1, counted)
+    yield "the mean of the microbatches' means", float(np.mean(means))
+    yield "the sum of the microbatches' means", sum(means)
+    yield "the mean of the sequences' means", float(np.mean(rows))
+    yield "the sum", total
+    yield from ((f"the mean over microbatch {micro} alone", each.mean()) for micro, each in losses.items())
+    yield from ((f"the sum divided by all {n} {name}", total / n) for name, n in totals.items() if n)
     divisor = total / view.values.item() if view.values.item() else 0.0
-    if 1 < divisor < 0.01 / max(pair.noise, 1e-9):  # beyond that, some whole number always fits
+    if 1 < divisor < 1e-3 / max(pair.roundoff * SCALAR_ROUNDINGS, 1e-12):  # beyond that, some whole number would fit
         yield f"the sum divided by {round(divisor)}", total / round(divisor)
 
 
@@ -62,16 +64,7 @@ def _is_scalar_loss(pair: Pair) -> bool:
 
 
 def loss_reduction(pair: Pair) -> Cause | None:
-    def formulas(view: View) -> Iterator[tuple[str, np.ndarray]]:
-        sharp = 64 * max(pair.roundoff, roundoff("float64"))  # one number must match closely to mean anything
-        fitting = (
-            (label, value)
-            for label, value in _reductions(pair, view)
-            if math.isclose(value, view.values.item(), rel_tol=sharp)
-        )
-        return ((label, view.values) for label, _ in fitting)
-
-    return pair.contrast("averaging", "the loss", formulas) if _is_scalar_loss(pair) and pair.roundoff < SHARP else None
+    return pair.contrast_numbers("averaging", "the loss", _reductions) if _is_scalar_loss(pair) else None
 
 
 def _other_losses(pair: Pair, dump: Dump) -> Iterator[tuple[str, float]]:

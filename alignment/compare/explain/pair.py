@@ -21,6 +21,7 @@ T = TypeVar("T")
 MAX_NOISE = 0.1  # whatever the limit: a looser fit than this explains nothing
 # A hypothesis must shrink the difference by this much. Float64 leaves room to ask for more.
 GAIN, FLOAT64_GAIN = 4.0, 100.0
+SCALAR_ROUNDINGS = 64  # what summing a tensor into one number may lose
 AS_GOOD = 1.5  # a simpler formula wins unless it leaves this many times the residual
 
 
@@ -171,6 +172,18 @@ class Pair:
         first = self.best(formulas(self.reference), self.a)
         second = first and self.best(formulas(self.other), self.b)
         return Cause(kind, f"{subject}: {self.each(first, second)}") if second and first != second else None
+
+    def contrast_numbers(
+        self, kind: str, subject: str, formulas: Callable[[Pair, View], Iterable[tuple[str, float]]]
+    ) -> Cause | None:
+        """The same for a single number, which must match to its last digits to mean anything."""
+        sharp = min(SCALAR_ROUNDINGS * self.roundoff, self.error / 100)
+
+        def matching(view: View) -> Iterator[tuple[str, np.ndarray]]:
+            actual = view.values.item()
+            return ((text, view.values) for text, x in formulas(self, view) if math.isclose(x, actual, rel_tol=sharp))
+
+        return self.contrast(kind, subject, matching)
 
     def each(self, first: object, second: object) -> str:
         return f"{first} on {self.reference.name}, {second} on {self.other.name}"

@@ -67,5 +67,5 @@ def _character(pair: Pair) -> str:
         return f"and on the whole {pair.other.name} is {factor:.{digits}g} times {pair.reference.name}"
     for dtype in narrower_types(pair):
         if "float8" not in dtype and roundoff(dtype) / 5 <= pair.error <= 2 * roundoff(dtype):
-            return f"without bias, by about as much as one rounding to {dtype} inside the module would"
+            return f"by about as much as one rounding to {dtype} inside the module would give"
     return ""

@@ -31,12 +31,12 @@ def _kinship(name: str, other: str) -> int:
 
 
 def neighbours(pair: Pair) -> Iterator[tuple[str, np.ndarray]]:
-    """The reference's records of the same shape that are nearest in the module tree, in execution order."""
+    """The reference's records of the same shape that are nearest in the module tree, the outermost first."""
     key, tensors = pair.key, pair.reference.dump.tensors
     alike = [each for each, t in tensors.items() if _comparable(key, each) and t.shape == tensors[key].shape]
     here = alike.index(key)
     nearest = sorted(range(len(alike)), key=lambda i: (-_kinship(key.name, alike[i].name), abs(i - here)))
-    for i in sorted(nearest[1 : NEIGHBOURS + 1]):
+    for i in sorted(nearest[1 : NEIGHBOURS + 1], key=lambda i: (alike[i].name.count("."), i)):
         if (values := read_box(tensors[alike[i]], pair.box)) is not None:
             yield _label(key, alike[i]), values
 

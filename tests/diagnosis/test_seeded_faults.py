@@ -1,0 +1,81 @@
+"""Faults seeded on the real stacks: one run names them all. benchmarks/faults has the full table."""
+
+import pytest
+
+pytestmark = pytest.mark.stack
+
+# No two of these are in one module.
+INDEPENDENT = (
+    "router_bias_in_bf16",
+    "latent_norm_epsilon",
+    "indexer_without_relu",
+    "attention_rope_pairs",
+    "one_part_in_a_million",
+    "shared_expert_halved",
+    "indexer_rope_pairs",
+    "one_element",
+    "weights_include_bias",
+    "wrong_layers_choice",
+    "weights_not_normalised",
+    "one_expert_without_weight",
+    "mtp_inputs_swapped",
+    "mean_of_means",
+    "mtp_divisor",
+    "coupled_decay",
+)
+PARALLEL = ("norm_gradient_unsummed", "latent_gradients_unsummed")
+
+
+def _diagnose(benchmark, tmp_path_factory, names, **changes):
+    catalogue, scoring = benchmark
+    faults = [catalogue.BY_NAME[name]._replace(**changes) for name in names]
+    result = scoring.run(faults, tmp_path_factory.mktemp("faults") / "run")
+    assert result["verdict"] == "diverged", result.get("error")
+    return result
+
+
+@pytest.fixture(scope="module")
+def many(benchmark, tmp_path_factory):
+    return _diagnose(benchmark, tmp_path_factory, INDEPENDENT)
+
+
+@pytest.fixture(scope="module")
+def parallel(benchmark, tmp_path_factory):
+    """Paddle under TP2+SP against one Torch process, which also has ms-swift's fused cross-entropy."""
+    catalogue, _ = benchmark
+    sets = (*catalogue.BY_NAME["another_layout"].sets, *catalogue.BY_NAME["fused_cross_entropy"].sets)
+    return _diagnose(benchmark, tmp_path_factory, PARALLEL, case="glm52", sets=sets)
+
+
+def _findings(benchmark, result, name):
+    """The fault's own findings, once they are known to be in the right place and of the right cause."""
+    catalogue, scoring = benchmark
+    fault = catalogue.BY_NAME[name]
+    findings = [finding for finding in result["findings"] if scoring.belongs(finding, fault)]
+    assert scoring.mark(fault, findings) == (True, True, "right" if fault.cause else "unknown"), findings
+    return findings
+
+
+@pytest.mark.parametrize("name", INDEPENDENT)
+def test_each_fault_is_located_and_explained(benchmark, many, name):
+    assert len(_findings(benchmark, many, name)) == 1
+
+
+def test_nothing_downstream_is_called_a_fault(many):
+    assert len(many["findings"]) == len(INDEPENDENT)
+
+
+@pytest.mark.parametrize("name", PARALLEL)
+def test_an_unsummed_gradient_is_named_although_the_loss_matches(benchmark, parallel, name):
+    assert all(finding["sides_at_fault"] == ["paddle"] for finding in _findings(benchmark, parallel, name))
+    torch, paddle = (side["losses"]["1"] for side in parallel["sides"].values())
+    assert paddle == pytest.approx(torch, rel=1e-12)
+    assert {finding["phase"] for finding in parallel["findings"]} == {"backward"}
+
+
+def test_fused_cross_entropy_is_called_a_narrower_dtype(benchmark, parallel):
+    findings = _findings(benchmark, parallel, "fused_cross_entropy")
+    assert [(each["name"], each["sides_at_fault"]) for each in findings] == [
+        ("loss", ["torch"]),
+        ("mtp_loss", ["torch"]),
+    ]
