@@ -21,7 +21,7 @@ from alignment.errors import AlignError, did_you_mean
 
 MAX_VALUES = 1_000_000
 _WHOLE_UP_TO = 128
-_CORNER = (4, 8)  # of the last two axes
+_CORNER = (4, 6)  # of the last two axes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -136,7 +136,7 @@ def _render_list(dump: Dump, entries: list[dict[str, Any]]) -> str:
         cells.append(entry.get("value") if entry["has_values"] else entry["digest"])
         rows.append(["" if cell is None else _printable(str(cell)) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    steps = f"steps {dump.steps[0]} to {dump.steps[-1]}"
+    steps = f"steps {dump.steps[0]} to {dump.steps[-1]}" if len(dump.steps) > 1 else f"step {dump.steps[0]}"
     title = f"{dump.path}: {dump.format}, {steps}; {len(entries):,} of {len(dump.tensors):,} tensors"
     table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join([title, *(f"note: {note}" for note in dump.info["notes"]), "", *table])

@@ -118,6 +118,7 @@ def test_a_sharded_checkpoint(files, diff, refusal):
     files.write("a/model.safetensors.index.json", json.dumps({"weight_map": weight_map}))
     save_file({"x": X, "y": X}, files.path("b/model.safetensors"))
     assert diff(files.path("a"), files.path("b"))["verdict"] == "bitwise"
+    assert diff(files.path("a"), files.path("b/model.safetensors"))["verdict"] == "bitwise"
     files.write("a/model.safetensors.index.json", json.dumps({"weight_map": weight_map | {"z": "x.safetensors"}}))
     assert "lists z, which no shard holds" in refusal(files.path("a"), files.path("b"))
 

@@ -62,6 +62,14 @@ def test_logs_that_stop_before_their_own_last_step(files, diff, refusal, kind):
     assert diff(a, b, "--steps", 3)["status"] == 0
 
 
+@pytest.mark.parametrize(
+    ("kind", "clean", "pasted"), [("megatron", " ", "\xa0"), ("raw", '"step": 1,', '"step": 1.0,')]
+)
+def test_text_that_went_through_a_browser_or_a_spreadsheet(files, diff, kind, clean, pasted):
+    a = files.losses(kind, "a", LOSSES)
+    assert diff(a, files.write("b", a.read_text().replace(clean, pasted)))["max_error"] == 0
+
+
 def test_a_logging_interval(files, diff, refusal):
     a, b = (files.losses("swift", name, {1: 4, 5: 3, 10: 2, 12: 1}) for name in "ab")
     assert "only every 5 steps" in diff(a, b)["notes"]

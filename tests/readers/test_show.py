@@ -18,7 +18,7 @@ def test_listing_and_its_filters(cli, dump):
 def test_a_tensor_by_either_name(cli, dump):
     text = cli("show", dump, "decoder.final_norm", "--step", 1, "--micro", 0).out
     assert "min 0  max 599  mean 299.5" in text
-    assert "at [0:1, 0:4, 0:8]" in text
+    assert "at [0:1, 0:4, 0:6]" in text
     assert cli("show", dump, "model.norm", "--at", "1,-1,3:5", "--json").json["tensors"][0]["values"] == [[[573, 574]]]
 
 

@@ -29,8 +29,8 @@ def dump_of(path: Path, tensors: Iterable[Tensor]) -> Dump:
     return Dump(path, by_key, info={"evidence": "tensors", "notes": []})
 
 
-def renamed(tensor: Tensor, name: str) -> Tensor:
-    return dataclasses.replace(tensor, key=array_key(name))
+def as_loose_array(tensor: Tensor) -> Tensor:
+    return dataclasses.replace(tensor, key=array_key(tensor.key.name))
 
 
 def recognise_file(path: Path) -> bool:
@@ -47,7 +47,7 @@ def _file_arrays(path: Path, options: ReadOptions) -> list[Tensor]:
         return read_npy(path, _LONE_NAME, options.allow_pickle)
     if head[4:9] != b"\0\0\0\0{":
         return read_npz(path)
-    return [renamed(tensor, name) for name, tensor in file_tensors(path).items()]
+    return list(map(as_loose_array, file_tensors(path).values()))
 
 
 def read_file(path: Path, options: ReadOptions) -> Dump:
@@ -78,13 +78,8 @@ def recognise_checkpoint(path: Path) -> bool:
     return (path / INDEX).exists() or (path / WEIGHTS).exists()
 
 
-def checkpoint_tensors(folder: Path) -> dict[str, Tensor]:
-    """A checkpoint's tensors, provided that its shards hold all that its index lists."""
-    tensors = open_checkpoint(folder)
-    if (folder / INDEX).exists() and (lost := read_json_object(folder / INDEX)["weight_map"].keys() - tensors.keys()):
-        raise AlignError(f"{folder / INDEX}: lists {min(lost)}, which no shard holds")
-    return tensors
-
-
 def read_checkpoint(path: Path, options: ReadOptions) -> Dump:
-    return dump_of(path, (renamed(tensor, name) for name, tensor in checkpoint_tensors(path).items()))
+    tensors = open_checkpoint(path)
+    if (path / INDEX).exists() and (lost := read_json_object(path / INDEX)["weight_map"].keys() - tensors.keys()):
+        raise AlignError(f"{path / INDEX}: lists {min(lost)}, which no shard holds")
+    return dump_of(path, tensors.values())

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from alignment.dump.model import Dump
 from alignment.dump.readers import anchors, arrays, loss_json, loss_lines, megatron, own, padiff
+from alignment.dump.readers.logs import head_of
 from alignment.dump.readers.options import ReadOptions
 from alignment.errors import AlignError
 
@@ -76,7 +77,7 @@ def sources_at(path: Path) -> list[Source]:
     except OSError as error:
         raise AlignError(f"{error.filename or path}: {error.strerror}") from None
     if not found:
-        what = "holds nothing" if path.is_dir() else "is truncated, or in no format"
+        what = "holds nothing" if path.is_dir() else f"starts with {head_of(path)!r}; it is truncated, or in no format"
         raise AlignError(f"{path}: {what} that align reads: {', '.join(each.name for each in FORMATS)}")
     return found
 

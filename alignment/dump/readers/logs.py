@@ -59,7 +59,7 @@ def lines_of(path: Path) -> Iterator[tuple[int, str]]:
     """Numbered lines. Only the last can lack its line end."""
     with path.open(encoding=encoding_of(head_of(path)), errors="ignore") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
-            yield number, strip_colour(line).replace("\0", "")
+            yield number, strip_colour(line).replace("\0", "").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def mentions(path: Path, pattern: re.Pattern[str]) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump
 from alignment.dump.readers.anchor_pairs import pair_anchors
+from alignment.dump.readers.arrays import as_loose_array
 from alignment.dump.readers.formats import Content, Source, sources_at
 from alignment.dump.readers.options import ReadOptions
 from alignment.dump.readers.series import GRAD_NORM, LOSS
@@ -31,6 +32,9 @@ def open_pair(a: Path, b: Path, options: ReadOptions | None = None) -> tuple[Dum
                 f"{source.path} was read as {source.format.name}; also there, not compared: {', '.join(others)}"
             )
     contents = {source.format.content for source in chosen}
+    if contents == {Content.ARRAYS} and first.format != second.format:
+        for dump in (first, second):  # only a checkpoint knows that its arrays are weights
+            dump.tensors = {tensor.key: tensor for tensor in map(as_loose_array, dump.tensors.values())}
     if Content.LOSSES in contents:
         _narrow_to_losses(first, second)
     if options.steps or contents & {Content.LOSSES, Content.ANCHORS}:

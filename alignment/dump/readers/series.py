@@ -22,11 +22,10 @@ _KINDS = {LOSS: "loss", GRAD_NORM: "optimizer"}
 
 
 def as_step(value: Any, where: object) -> int:
-    if isinstance(value, str) and value.isascii() and value.strip().isdecimal() and len(value) < 20:
-        value = int(value)
-    if type(value) is not int or not 1 <= value <= MAX_STEP:
+    step = as_number(value, where)
+    if not (step.is_integer() and 1 <= step <= MAX_STEP):
         raise AlignError(f"{where}: a step is a whole number from 1 to {MAX_STEP:,}, found {value!r:.40}")
-    return value
+    return int(step)
 
 
 def as_number(value: Any, where: object) -> float:

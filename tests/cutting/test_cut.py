@@ -1,0 +1,208 @@
+import errno
+import json
+import os
+import subprocess
+import tracemalloc
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from alignment.backends.architecture import Architecture
+from alignment.case.model_source import check_weights
+from alignment.case.tiny import miniatures, write_tiny_weights
+from alignment.cutting import weights
+from alignment.cutting.indexers import listed_owners, megatron_owners, spell
+from alignment.launch.setup import Environment
+
+# Eight layers whose indexers are FFFSSFSS, as GLM-5.2's are with a longer period.
+GLM = {"num_hidden_layers": 8, "first_k_dense_replace": 3, "index_topk_freq": 3, "index_skip_topk_offset": 3}
+GLM |= {"n_routed_experts": 8, "mlp_layer_types": ["dense"] * 3 + ["sparse"] * 5, "eos_token_id": list(range(8))}
+
+
+@pytest.fixture
+def make(tmp_path):
+    def checkpoint(family="glm_moe_dsa", **changes):
+        config = miniatures()[family] | (GLM if family == "glm_moe_dsa" else {}) | changes
+        folder = tmp_path / family
+        write_tiny_weights(Architecture(config), 0, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    return checkpoint
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(config_of(folder) | changes))
+
+
+def tensors_of(folder):
+    return {name: array for path in folder.glob("*.safetensors") for name, array in load_file(path).items()}
+
+
+def test_layers_experts_and_mtp_are_renumbered(cli, make, out):
+    source = make()
+    for name in ("tokenizer.json", "chat_template.jinja", "pytorch_model.bin"):
+        (source / name).write_text(name)
+    assert cli("cut", source, out, "--layers", "0,5-7", "--experts", "1,4-5,7").status == 0
+    old, new, config = tensors_of(source), tensors_of(out), config_of(out)
+    assert check_weights(Architecture(config), out) == {}
+    for before, after in ((5, 1), (8, 4)):
+        was, now = f"model.layers.{before}.mlp", f"model.layers.{after}.mlp"
+        assert np.array_equal(new[f"{now}.experts.1.up_proj.weight"], old[f"{was}.experts.4.up_proj.weight"])
+        for name in ("gate.weight", "gate.e_score_correction_bias"):
+            assert np.array_equal(new[f"{now}.{name}"], old[f"{was}.{name}"][[1, 4, 5, 7]])
+    assert np.array_equal(new["model.layers.4.eh_proj.weight"], old["model.layers.8.eh_proj.weight"])
+    assert (config["first_k_dense_replace"], config["mlp_layer_types"]) == (1, ["dense", "sparse", "sparse", "sparse"])
+    assert (config["num_nextn_predict_layers"], config["eos_token_id"]) == (1, GLM["eos_token_id"])
+    kept = {"config.json", "model.safetensors", "tokenizer.json", "chat_template.jinja"}
+    assert {path.name for path in out.iterdir()} == kept
+
+
+@pytest.mark.parametrize(
+    ("layers", "owners"), [("4", "FFFS"), ("2-3,5-6", "FSFS"), ("0,5", "FF"), ("0,3-4", "FSS"), ("1-7", "FFSSFSS")]
+)
+def test_both_stacks_read_the_same_indexer_sharing(cli, make, out, layers, owners):
+    assert cli("cut", make(index_topk_pattern="FFFSSFSS"), out, "--layers", layers).status == 0
+    config = config_of(out)
+    model = Architecture(config)
+    assert spell(listed_owners(model)) == spell(megatron_owners(model)) == config["index_topk_pattern"] == owners
+    assert check_weights(model, out) == {}
+
+
+@pytest.mark.parametrize(
+    ("experts", "expected"), [("0-1,4-5,8-9", (3, 2, 4)), ("4", (1, 1, 4)), ("0-3,12-15", (2, 2, 6))]
+)
+def test_expert_groups_and_top_k(cli, make, out, experts, expected):
+    source = make("deepseek_v3", n_routed_experts=16, n_group=4, topk_group=2, num_experts_per_tok=6)
+    edit_config(source, model_type="kimi_k2")
+    assert cli("cut", source, out, "--experts", experts).status == 0
+    config = config_of(out)
+    assert (config["n_group"], config["topk_group"], config["num_experts_per_tok"]) == expected
+    assert config["model_type"] == "kimi_k2"
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--layers", "3-5"], "layer 3 shares layer 2's"),
+        (["--layers", "2-3,5-7"], "would be FSFSS"),
+        (["--layers", "3"], "an MoE layer must stay"),
+        (["--layers", "0-8"], "there is no layer 8"),
+        (["--layers", "0"], "at least one layer"),
+        (["--layers", "3,1"], "rising numbers"),
+        (["--experts", "0-2,4-5"], "equally many from each group of 4"),
+        (["--experts", "1"], "at least two"),
+        ([], "say what to keep"),
+    ],
+)
+def test_a_cut_that_cannot_be_expressed(cli, make, out, words, cause):
+    done = cli("cut", make(n_group=2), out, *words)
+    assert (done.status, out.exists()) == (2, False)
+    assert cause in done.err
+
+
+def test_a_config_that_promises_other_weights(cli, make, out):
+    source = make(num_nextn_predict_layers=0)
+    edit_config(source, index_skip_topk_offset=4)
+    assert "lack model.layers.3.self_attn.indexer.wq_b.weight" in cli("cut", source, out, "--layers", 4).err
+    edit_config(source, index_skip_topk_offset=3, num_nextn_predict_layers=1)
+    assert "holds 0 MTP layers" in cli("cut", source, out, "--layers", 4).out
+    assert config_of(out)["num_nextn_predict_layers"] == 0
+
+
+def test_shards_in_and_out_and_only_those_that_are_needed(cli, make, out, tmp_path):
+    source, sharded = make("llama"), tmp_path / "sharded"
+    assert cli("cut", source, sharded, "--layers", 4, "--shard-size", "100KB").status == 0
+    assert cli("diff", source, sharded, "--gate", "bitwise").status == 0
+    weight_map = json.loads((sharded / "model.safetensors.index.json").read_text())["weight_map"]
+    late = tuple(f"model.layers.{layer}." for layer in (1, 2, 3))
+    unneeded = set(weight_map.values()) - {file for name, file in weight_map.items() if not name.startswith(late)}
+    assert unneeded
+    for file in unneeded:
+        (sharded / file).unlink()
+    assert min(unneeded) in cli("cut", sharded, out, "--layers", 4).err
+    assert cli("cut", sharded, out, "--layers", 1).status == 0
+    assert check_weights(Architecture(config_of(out)), out) == {}
+
+
+def test_stacked_experts_and_quantisation_lists(cli, make, out):
+    source = make("minimax_m2", quantization_config={"skip": ["lm_head", "model.layers.0.x", "model.layers.2.x"]})
+    tensors = {name: array for name, array in tensors_of(source).items() if ".experts." not in name}
+    stacked = np.arange(24, dtype=np.float32).reshape(4, 2, 3)
+    tensors |= {f"model.layers.{layer}.block_sparse_moe.experts.down_proj": stacked for layer in range(4)}
+    save_file(tensors, source / "model.safetensors")
+    assert cli("cut", source, out, "--layers", "2-3", "--experts", "0,2-3").status == 0
+    new = tensors_of(out)
+    assert np.array_equal(new["model.layers.0.block_sparse_moe.experts.down_proj"], stacked[[0, 2, 3]])
+    assert new["model.layers.0.block_sparse_moe.e_score_correction_bias"].shape == (3,)
+    assert config_of(out)["quantization_config"] == {"skip": ["lm_head", "model.layers.0.x"]}
+    assert config_of(out)["num_local_experts"] == 3
+
+
+def test_memory_does_not_grow_with_a_tensor(cli, make, out, monkeypatch):
+    source = make("llama", vocab_size=50_000, tie_word_embeddings=True)
+    monkeypatch.setattr(weights, "BLOCK_BYTES", 1 << 16)
+    tracemalloc.start()
+    status = cli("cut", source, out, "--layers", 1).status
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    embedding = tensors_of(source)["model.embed_tokens.weight"]
+    assert status == 0
+    assert peak < embedding.nbytes / 4
+    assert np.array_equal(tensors_of(out)["model.embed_tokens.weight"], embedding)
+
+
+def test_nothing_is_overwritten(cli, make, out, tmp_path):
+    source = make("llama")
+    (tmp_path / "link").symlink_to(source)
+    out.mkdir()
+    (out / "mine").write_text("kept")
+    assert "already exists" in cli("cut", source, out, "--layers", 1).err
+    for inside in (source, source / "cut", tmp_path / "link" / "cut"):
+        assert "never written to" in cli("cut", source, inside, "--layers", 1).err
+    assert [path.name for path in out.iterdir()] == ["mine"]
+    assert len(list(source.iterdir())) == 2
+
+
+def test_a_full_disk_leaves_nothing_behind(cli, make, out, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    source = make("llama")
+    monkeypatch.setattr(os, "fsync", full)
+    assert "No space left" in cli("cut", source, out, "--layers", 1).err
+    assert list(tmp_path.iterdir()) == [source]
+
+
+LOAD = """
+import json, sys, torch, transformers
+from megatron.core.transformer.experimental_attention_variant.dsa import is_dsa_skip_topk_layer as shares
+model, info = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], output_loading_info=True)
+config = model.config
+print(json.dumps({
+    "problems": sorted(map(str, [*info["missing_keys"], *info["mismatched_keys"]])),
+    "finite": bool(model(torch.arange(20)[None]).logits.isfinite().all()),
+    "transformers": [layer.self_attn.indexer is not None for layer in model.model.layers],
+    "megatron": [not shares(n, config.index_skip_topk_offset, config.index_topk_freq) for n in range(1, 5)],
+}))
+"""
+
+
+@pytest.mark.stack
+def test_the_real_libraries_accept_a_sharded_cut(cli, make, out):
+    assert cli("cut", make(), out, "--layers", "2-3,5-6", "--experts", 4, "--shard-size", "500KB").status == 0
+    done = subprocess.run([Environment("torch").python, "-c", LOAD, out], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    owners = [True, False, True, False]
+    expected = {"problems": [], "finite": True, "transformers": owners, "megatron": owners}
+    assert json.loads(done.stdout.splitlines()[-1]) == expected
