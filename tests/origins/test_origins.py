@@ -47,7 +47,7 @@ def found(other, reference=None):
 @pytest.mark.parametrize(
     ("differing", "expected"),
     [
-        (["output net.block.norm", "input_grad net.block.norm", "grad net.block.norm.weight"], ["forward net.block.norm"]),
+        (["output head", "input_grad head", "grad head.weight"], ["forward head"]),
         (["input net.block.out", "output_grad net.block.norm"], ["forward net.block"]),
         (["output net.block.norm", "input_grad head"], ["forward net.block.norm", "backward head"]),
         (["grad net.block.norm.weight"], ["backward net.block.norm.weight"]),
