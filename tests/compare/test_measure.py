@@ -1,4 +1,5 @@
 import math
+import sys
 from fractions import Fraction
 
 import numpy as np
@@ -28,7 +29,7 @@ def exact(a, b):
         return (math.inf if any(gaps) else 0.0,) * 2 + (gaps,)
     squared = sum(gap**2 for gap in gaps) / sum(x**2 for x in a)
     root = Fraction(math.isqrt((squared.numerator << 2400) // squared.denominator), 1 << 1200)
-    return *(float(x) if x < 1.79e308 else math.inf for x in (root, max(gaps) / max(map(abs, a)))), gaps
+    return *(float(x) if x <= sys.float_info.max else math.inf for x in (root, max(gaps) / max(map(abs, a)))), gaps
 
 
 @st.composite
