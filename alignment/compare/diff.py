@@ -35,14 +35,15 @@ def diff_dumps(
     if verdict != "diverged" and doubts:
         verdict = "error"
     errors = [row.error for row in compared]
+    notes = [*(doubts if verdict == "diverged" else ()), *_notes(a, b, rows, limit)]
     result = Result(
         verdict=verdict,
         gate=gate,
-        error="\n".join(doubts) if verdict == "error" else None,
+        error=_printable("\n".join(doubts)) if verdict == "error" else None,
         compared=len(compared),
         differing=sum(row.status == "diverged" for row in rows),
         max_error=math.nan if any(map(math.isnan, errors)) else max(errors, default=None),
-        notes=[*(doubts if verdict == "diverged" else ()), *dict.fromkeys(_notes(a, b, rows, limit))],
+        notes=list(dict.fromkeys(map(_printable, notes))),
         evidence=_evidence(a, b),
         precision=_precision(a) if _precision(a) == _precision(b) else "",
         sides={name: _side(dump) for name, dump in zip(names, (a, b), strict=True)},
@@ -137,11 +138,16 @@ def _evidence_in(tensor: Tensor) -> Strength:
     return "rounded" if tensor.resolution else "tensors" if tensor.has_values else "digests"
 
 
+def _printable(text: object) -> str:
+    """A path need not be UTF-8, and JSON must be."""
+    return str(text).encode(errors="replace").decode()
+
+
 def _precision(dump: Dump) -> str:
     return str(dump.info.get("precision") or "")
 
 
 def _side(dump: Dump) -> Side:
     about = {name: dump.info[name] for name in ("backend", "device", "parallel") if dump.info.get(name)}
-    about |= {"dump": str(dump.path), "losses": dump.losses, "info": dump.info}
+    about |= {"dump": _printable(dump.path), "losses": dump.losses, "info": dump.info}
     return validate(Side, about, dump.path, "info.")

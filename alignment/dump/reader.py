@@ -8,6 +8,7 @@ import hashlib
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -25,6 +26,7 @@ from alignment.files import read_json_object
 
 MAX_RECORD_BYTES = 1 << 16
 _VERIFY_BLOCK = 1 << 18
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def is_dump(path: Path) -> bool:
@@ -130,7 +132,14 @@ def _manifest(directory: Path, rank: int) -> dict[str, Any]:
         raise AlignError(f"{path}: not the manifest of a dump")
     if manifest.get("version") != layout.VERSION:
         raise AlignError(f"{path}: format version {manifest.get('version')}; this release reads {layout.VERSION}")
+    if not _is_text(json.dumps(manifest, ensure_ascii=False)):
+        raise AlignError(f"{path}: holds an escape that is not a Unicode character")
     return manifest
+
+
+def _is_text(value: object) -> bool:
+    """JSON can spell half of a surrogate pair, which no report could then print."""
+    return type(value) is str and (value.isascii() or not _SURROGATE.search(value))
 
 
 def _inside(directory: Path, name: str) -> Path:
@@ -188,8 +197,8 @@ def _parse_record(record: dict[str, Any], files: list[_File], rank: int) -> tupl
     key = Key(record["step"], record["micro"], record["kind"], record["name"])
     parse_sizes([key.step] if key.micro is None else [key.step, key.micro])
     texts = (key.name, record["native"], record["digest"], record.get("owner", ""))
-    if key.kind not in PHASE_OF_KIND or record["dtype"] not in DTYPES or not all(type(t) is str for t in texts):
-        raise ValueError(f"bad record for {key}")
+    if key.kind not in PHASE_OF_KIND or record["dtype"] not in DTYPES or not all(map(_is_text, texts)):
+        raise ValueError(f"bad record for {key!r}")
     shape, element = parse_shape(record["shape"]), DTYPES[record["dtype"]].storage
     piece = Piece(shape, (0,) * len(shape), None, record["digest"], record["finite"] is True, rank)
     tensor, summands = Tensor(key, record["dtype"], shape, [piece], record["native"], owner=record.get("owner")), 1

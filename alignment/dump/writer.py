@@ -113,7 +113,9 @@ class DumpWriter:
             "info": info,
             "settings": settings or {},
         }
-        write_atomic(self.directory / layout.manifest_name(self.rank), json.dumps(manifest, indent=1, default=str))
+        text = json.dumps(manifest, indent=1, default=str, ensure_ascii=False)
+        # A path in the provenance may not be UTF-8.
+        write_atomic(self.directory / layout.manifest_name(self.rank), text.encode(errors="replace"))
 
     def abandon(self) -> None:
         """Close the files for good. Unless `finish` came first, the dump stays incomplete."""

@@ -166,6 +166,7 @@ def test_a_manifest_cannot_point_outside_its_dump(dump, tmp_path, write_dump, re
         ({"shape": [0, 10**30]}, "exceeds the limit"),
         ({"shape": [1] * 100}, "exceeds the limit"),
         ({"kind": "other"}, "bad record"),
+        ({"name": "\ud800"}, "bad record"),
         ({"micro": ""}, "not a list of sizes"),
         ({"native": "x" * MAX_RECORD_BYTES}, "longer than the limit"),
     ],
@@ -184,6 +185,18 @@ def test_deep_nesting_is_refused(dump, reseal):
     (dump / MANIFEST).write_text("[" * 1_000_000)
     with pytest.raises(AlignError, match="nested deeper"):
         open_dump(dump)
+
+
+def test_half_a_surrogate_pair_is_refused(dump, reseal):
+    reseal(dump, info={"side": "\ud800"})
+    with pytest.raises(AlignError, match="not a Unicode character"):
+        open_dump(dump)
+
+
+def test_a_path_that_is_not_utf8_still_gives_a_result(tmp_path, write_dump, cli):
+    dump = write_dump(tmp_path / os.fsdecode(b"caf\xe9"))
+    ended = cli("diff", dump, dump, "--json")
+    assert (ended.status, ended.json["sides"]["A"]["info"]["side"]) == (0, "caf?")
 
 
 def test_a_later_format_version_is_named(dump, reseal):
