@@ -46,3 +46,9 @@ def test_a_damaged_file(files, kind, edits):
     with contextlib.suppress(AlignError):
         for tensor in open_pair(whole, damaged, ReadOptions(allow_pickle=True))[1].tensors.values():
             assert not tensor.has_values or tensor.read().shape == tensor.shape
+
+
+def test_a_header_that_upsets_pythons_tokenizer(files, refusal):
+    header = b"\xff'descr': '<f4', 'fortran_order': True\n 'shape': (3, 2)\xff".ljust(114) + b"\n\0\0\0"
+    damaged = files.write("a.npy", b"\x93NUMPY\1\0v\0" + header)
+    assert "corrupted" in refusal(damaged, damaged)

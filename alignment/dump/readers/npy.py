@@ -24,6 +24,9 @@ from alignment.files import check_nesting
 
 NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK"
 
+# numpy parses a header as Python source, so a damaged one raises whatever the tokenizer does.
+_HEADER_DAMAGE = (ValueError, TypeError, SyntaxError, SystemError, tokenize.TokenError)
+_DAMAGE = (*_HEADER_DAMAGE, zipfile.BadZipFile, zlib.error, EOFError)
 # Enough to rebuild a dict of arrays, and nothing that could run code.
 _PICKLE_GLOBALS = {
     *((f"numpy.{core}.multiarray", name) for core in ("core", "_core") for name in ("_reconstruct", "scalar")),
@@ -49,10 +52,9 @@ def array_key(name: str) -> Key:
 def _reading(where: object) -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
-        raise AlignError(
-            f"{where}: truncated or corrupted: {str(error).splitlines()[0] if str(error) else ''}"
-        ) from None
+    except _DAMAGE as error:
+        reason = str(error).partition("\n")[0]
+        raise AlignError(f"{where}: truncated or corrupted: {reason}") from None
     except RuntimeError as error:  # zipfile's word for encryption and for unknown compression
         raise AlignError(f"{where}: {error}") from None
 
