@@ -79,7 +79,7 @@ class Finding(BaseModel):
     phase: Phase
     name: str  # the module or parameter at fault
     cause: str
-    cause_kind: str = "unknown"  # one word for scripts; docs/diagnosis.md lists them
+    cause_kind: str = "unknown"  # one word for scripts; docs/causes.md lists them
     tensor: str = ""  # the first tensor that shows it, with its kind and microbatch
     kind: str = ""
     micro: int | None = None

@@ -11,14 +11,9 @@ from alignment.files import read_json_object, write_atomic
 TRACE_FILE = "trace.json"
 
 
-def step_losses(dump: Dump) -> dict[int, float]:
-    wanted = (None, "loss", "loss")
-    return {key.step: float(t.read().reshape(-1)[0]) for key, t in dump.tensors.items() if key[1:] == wanted and t.size}
-
-
 def write_loss_file(dump: Dump, framework: str, folder: Path) -> None:
     """The `loss.json` that alignment engineers' own gates read."""
-    losses = step_losses(dump)
+    losses = dump.losses
     content = {"framework": framework, "raw": True, "stage": "training_callback_complete"}
     content |= {"steps": list(losses), "losses": list(losses.values())}
     write_atomic(folder / "loss.json", json.dumps({"schema": "glm52-machine-loss/v1", **content}))

@@ -23,7 +23,7 @@ from alignment.report.run_page import write_run_report
 from alignment.result import REPORT_FILE, Check, Gate, Result, Side
 from alignment.run.acceptance import Acceptance
 from alignment.run.against_baseline import Standing, stand_against_baseline
-from alignment.run.artifacts import TRACE_FILE, step_losses
+from alignment.run.artifacts import TRACE_FILE
 from alignment.run.coverage import untested
 from alignment.run.determinism import prove_determinism
 from alignment.run.diagnosis import Diagnostician
@@ -144,7 +144,7 @@ def _side(runner: Runner, name: str, dump: Dump | None) -> Side:
         dump=str(dump.path) if dump else "",
         trace=str(trace) if (runner.directory / trace).exists() else None,
         reused=name in runner.reused,
-        losses=step_losses(dump) if dump else {},
+        losses=dump.losses if dump else {},
         info={**dump.info, "skipped_tensors": runner.skipped} if dump else {},
         environment=prepared.recorded,
     )

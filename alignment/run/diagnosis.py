@@ -19,6 +19,9 @@ from alignment.run.runner import Request, Runner
 Pair = tuple[Dump, Dump]
 # A module's own error may be under the limit and still grow past it. Honest float64 noise stays below this too.
 _FAINT_LIMIT = LIFTED_LIMIT / 100
+# A step moves a weight by a hundredth or less, which dilutes the step's error as much. So an isolated update is always
+# held to the faint limit, and one that differs this much in the free runs is worth isolating.
+_SUSPECT_UPDATE = LIFTED_LIMIT / 10
 
 
 @dataclass
@@ -64,31 +67,43 @@ class Diagnostician:
         rows = judge(reference, other)
         diagnosis = Diagnosis(rows, bitwise=verdict_of(rows) == "bitwise")
         self._acceptance.waive(rows)
-        if not (differing := failing(rows)):
-            return diagnosis
-        lengths = [row for row in differing if row.problem == "length" and row.key.kind == "batch"]
-        diagnosis.findings = first_divergence(reference, other, lengths, self._sides) if lengths else []
-        step, steps = differing[0].key.step, self._first_steps()
-        if step not in steps:
-            steps = list(range(max(step - 1, 1), step + 1))
+        steps = self._first_steps()
+        if differing := failing(rows):
+            step = differing[0].key.step
+            self._find_origins(reference, other, steps if step in steps else [*range(1, step + 1)][-2:], diagnosis)
+        elif any(row.key.kind == "updated" and row.key.step in steps and row.error > _SUSPECT_UPDATE for row in rows):
+            pair = self._isolate(reference, steps, "isolated")
+            isolated = self._judge_isolated(pair, LIFTED_LIMIT)
+            diagnosis.findings = origins(*pair, isolated, self._sides)
+            wrong = {row.key: row for row in failing(isolated)}
+            diagnosis.rows = [wrong.get(row.key, row) for row in rows]
+        return diagnosis
+
+    def _find_origins(self, reference: Dump, other: Dump, steps: list[int], diagnosis: Diagnosis) -> None:
         try:
             pair = self._isolate(reference, steps, "isolated")
         except AlignError as error:
             diagnosis.notes.append(f"isolation failed, so later findings may be consequences of the first: {error}")
-            diagnosis.findings = first_divergence(reference, other, rows, self._sides)
-            return diagnosis
+            diagnosis.findings = first_divergence(reference, other, diagnosis.rows, self._sides)
+            return
+        # The isolated run is padded like the reference, so only the free runs show unequal lengths.
+        lengths = [row for row in diagnosis.rows if row.problem == "length" and row.key.kind == "batch"]
+        diagnosis.findings = first_divergence(reference, other, lengths, self._sides)
         for limit in (LIFTED_LIMIT, _FAINT_LIMIT):
-            isolated = judge(*pair, lambda a, b, limit=limit: limit)  # type: ignore[misc]
-            self._acceptance.waive(isolated)
+            isolated = self._judge_isolated(pair, limit)
             diagnosis.findings += origins(*pair, isolated, self._sides)
             if diagnosis.findings or any(row.status == "waived" for row in isolated):
                 break
         else:
             diagnosis.notes.append("from identical inputs no module differs: the error builds up, or comes and goes")
-            diagnosis.findings = first_divergence(reference, other, rows, self._sides)
+            diagnosis.findings = first_divergence(reference, other, diagnosis.rows, self._sides)
         if steps[-1] < self._reference.recipe.steps:
             diagnosis.untested.append(f"isolation covered {span(steps)}; a fault that starts later is not named")
-        return diagnosis
+
+    def _judge_isolated(self, pair: Pair, limit: float) -> list[Row]:
+        rows = judge(*pair, lambda tensor, _: _FAINT_LIMIT if tensor.key.kind == "updated" else limit)
+        self._acceptance.waive(rows)
+        return rows
 
     def _native(self, reference: Dump, other: Dump, diagnosis: Diagnosis) -> None:
         free = judge(reference, other)
