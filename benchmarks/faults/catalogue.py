@@ -60,8 +60,7 @@ REPORTED = (
     ),
     # Every term of the objective has it, and each enters the graph at a place of its own.
     Fault("objective_doubled", "backward", r"loss|mtp_loss|.*\.indexer", "factor: .*paddle is 2 times"),
-    # Betas cancel out of the first update, and move the second by 9.5e-11: just under the limit.
-    Fault("betas_in_float32", "update", "optimizer", "optimizer: .*beta.*float32", sets=("train.steps=3",)),
+    Fault("betas_in_float32", "update", "optimizer", "optimizer: .*beta.*float32"),
     Fault("coupled_decay", "update", "optimizer", "decay: .*added to the gradient on paddle"),
 )
 
@@ -78,6 +77,14 @@ SHIPPED = (
         "loss|mtp_loss",
         "narrow-dtype: torch's .*bfloat16",
         sets=("sides.torch.options.cross_entropy_loss_fusion=true",),
+    ),
+    Fault(
+        "shared_rope_key_unsummed",
+        "backward",
+        _layer(r"\d", "self_attn"),
+        "reduction: .*each rank of torch .*k_rope",
+        "kimi_k2_ep2",
+        ("sides.torch.parallel={tp: 2, sp: true}", "sides.paddle.parallel={}"),
     ),
 )
 

@@ -196,6 +196,19 @@ def test_one_ranks_share_of_a_sum(scene):
     assert "only the share that rank 1 holds on torch" in scene.cause().text
 
 
+def test_shards_that_were_cut_from_each_ranks_own_share(scene):
+    summed, key = Key(1, 0, "input_grad", "m.rope"), Key(1, 0, "output_grad", "m.proj")
+    shares, rest = scene.normal(2, 2, 24, 1, 8), scene.normal(2, 24, 16)
+    scene.add(summed.kind, summed.name, shares.sum(0))
+    scene.dumps[0].tensors[summed] = _on_two_ranks(scene, summed, *shares, summand=1)
+    first, second, total = (np.concatenate([rest, each[:, :, 0]], -1) for each in (*shares, shares.sum(0)))
+    scene.add(key.kind, key.name, total)
+    scene.dumps[0].tensors[key] = _on_two_ranks(scene, key, first[:, :12], second[:, 12:], offset=(0, 12, 0))
+    cause = scene.cause()
+    assert (cause.kind, cause.side) == ("reduction", "torch")
+    assert "in channels 16 to 23, each rank of torch has only its own share of m.rope's input_grad" in cause.text
+
+
 def test_a_difference_in_one_ranks_shard(scene):
     key, a = Key(1, None, "grad", "m.weight"), scene.normal(32, 16)
     scene.add("grad", key.name, a)

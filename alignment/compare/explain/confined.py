@@ -124,27 +124,12 @@ def routed_tokens(pair: Pair) -> Cause | None:
 
 
 def one_rank(pair: Pair) -> Cause | None:
+    wrong = wrong_elements(pair)
     for view in reversed(pair.views):
         for rank in sorted({piece.rank for piece in view.tensor.pieces}):
-            region = np.zeros(pair.a.shape, bool)
-            for piece in (piece for piece in view.tensor.pieces if piece.rank == rank):
-                region[
-                    tuple(
-                        slice(max(0, p.start - w.start), max(0, p.stop - w.start))
-                        for p, w in zip(piece.box, pair.box, strict=True)
-                    )
-                ] = True
-            spans = (
-                region.any()
-                and not region.all()
-                and all(
-                    along(wrong_elements(pair), axis).sum() > along(region, axis).sum() / 2
-                    for axis in range(region.ndim)
-                )
-            )
-            if spans and (
-                cause := _confined(pair, "ranks", f"the shard that rank {rank} holds on {view.name}", region)
-            ):
+            held, where = pair.held_by(view, rank), f"the shard that rank {rank} holds on {view.name}"
+            spans = all(along(wrong, axis).sum() > along(held, axis).sum() / 2 for axis in range(held.ndim))
+            if spans and held.any() and (cause := _confined(pair, "ranks", where, held)):
                 return cause
     return None
 

@@ -201,6 +201,14 @@ class Pair:
             return None
         return read_box(tensor, self.box[:2]) if tensor.shape[0] == self.reference.tensor.shape[0] else None
 
+    def held_by(self, view: View, rank: int) -> np.ndarray:
+        """The part of the window that came from one rank, as a mask."""
+        held = np.zeros(self.a.shape, bool)
+        for piece in view.tensor.pieces:
+            ends = ((own.start - box.start, own.stop - box.start) for own, box in zip(piece.box, self.box, strict=True))
+            held[tuple(slice(max(0, start), max(0, stop)) for start, stop in ends)] |= piece.rank == rank
+        return held
+
     @property
     def sequence_axes(self) -> tuple[int, ...]:
         return self.reference.tensor.sequence_axes or self.other.tensor.sequence_axes

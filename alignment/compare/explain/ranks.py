@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from alignment.compare.explain.boxes import WINDOW, extent, read_box
+from alignment.compare.explain.confined import along, ranges, wrong_elements
 from alignment.compare.explain.evidence import Cause, Evidence
 from alignment.compare.explain.pair import GAIN, Pair, norm
 from alignment.dump.dtypes import roundoff
@@ -58,14 +61,44 @@ def _judge_copies(
     return None
 
 
+def _shares(tensor: Tensor) -> dict[int, Tensor]:
+    """By rank, the summands of a tensor that is a sum over ranks."""
+    groups: dict[int, list[Piece]] = {}
+    for piece in tensor.pieces:
+        groups.setdefault(piece.summand, []).append(piece)
+    return {pieces[0].rank: replace(tensor, pieces=pieces) for pieces in groups.values()} if len(groups) > 1 else {}
+
+
 def one_ranks_share(pair: Pair) -> Cause | None:
     """One side's whole tensor is what a single rank of the other contributes to a sum."""
     for suspect, witness in pair.suspects:
-        summands = sorted({piece.summand for piece in witness.tensor.pieces})
-        for summand in summands if len(summands) > 1 else ():
-            pieces = [piece for piece in witness.tensor.pieces if piece.summand == summand]
-            share = read_box(Tensor(pair.key, witness.tensor.dtype, witness.tensor.shape, pieces), pair.box)
+        for rank, tensor in _shares(witness.tensor).items():
+            share = read_box(tensor, pair.box)
             if share is not None and share.any() and pair.fits(share, suspect.values):
-                text = f"{suspect.name} has only the share that rank {pieces[0].rank} holds on {witness.name}"
+                text = f"{suspect.name} has only the share that rank {rank} holds on {witness.name}"
                 return Cause("reduction", f"never reduced over ranks: {text}")
+    return None
+
+
+def own_shares(pair: Pair) -> Cause | None:
+    """In the channels that differ, each rank has passed on its own share of an earlier sum, and not the total."""
+    if pair.a.ndim < 2:
+        return None
+    channels = np.flatnonzero(along(wrong_elements(pair), pair.a.ndim - 1))
+    for suspect, witness in pair.suspects:
+        for key, tensor in reversed(suspect.dump.tensors.items()):
+            if key[:2] != pair.key[:2] or key.phase != pair.key.phase or key == pair.key or not _shares(tensor):
+                continue
+            total = read_box(tensor, pair.box[:-1])
+            expected = witness.values[..., channels]
+            if total is None or total.size != expected.size or not pair.close(total.reshape(expected.shape), expected):
+                continue
+            predicted = witness.values.copy()
+            for rank, share in _shares(tensor).items():
+                held = pair.held_by(suspect, rank)[..., channels]
+                values = np.reshape(read_box(share, pair.box[:-1]), held.shape)  # type: ignore[arg-type]
+                predicted[..., channels] = np.where(held, values, predicted[..., channels])
+            if pair.fits(predicted, suspect.values):
+                text = f"in channels {ranges(channels)}, each rank of {suspect.name} has only its own share"
+                return Cause("reduction", f"never reduced over ranks: {text} of {key.name}'s {key.kind}", suspect.name)
     return None

@@ -61,6 +61,7 @@ FOR_VALUES: tuple[Hypothesis, ...] = (
     scaling.sign,
     scaling.constant_factor,
     ranks.one_ranks_share,
+    ranks.own_shares,
     order.shift,
     related.another_tensor,
     scaling.constant_offset,
