@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
+import importlib.metadata
 import os
 import random
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,13 +23,28 @@ _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO", "NVIDIA_TF32_OVERRIDE", "T
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """These libraries make a million objects that live for good. Collecting among them costs seconds, at exit too."""
+    """Import the large libraries in here, which saves about a third of a worker's start."""
+    # They make a million objects that live for good. Collecting among them costs seconds, and again at exit.
     gc.disable()
+    thorough, importlib.metadata.packages_distributions = importlib.metadata.packages_distributions, _distributions
     try:
         yield
     finally:
+        importlib.metadata.packages_distributions = thorough
         gc.freeze()
         gc.enable()
+
+
+@functools.cache
+def _distributions() -> dict[str, list[str]]:
+    """Import name -> distributions. transformers and trl each ask, and Python's answer stats every installed file."""
+    found: dict[str, list[str]] = {}
+    for each in importlib.metadata.distributions():
+        listed = each.read_text("top_level.txt") or each.read_text("RECORD") or ""
+        name = each.name
+        for package in set(re.findall(r"^\w+(?=$|/|\.py,)", listed, re.MULTILINE)):
+            found.setdefault(package, []).append(name)
+    return found
 
 
 def configure(job: Job) -> None:

@@ -35,9 +35,11 @@ class _Cut(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        passed = ctx.on_grad(grad)
-        shares = list(ctx.shares) if ctx.shares and passed is grad else [passed]
+        passed, shares = ctx.on_grad(grad), ctx.shares.copy()
         ctx.shares.clear()
+        # The shares miss a use that does not lead to the module's main output, such as an auxiliary loss.
+        if passed is not grad or not shares or not torch.equal(functools.reduce(torch.add, shares), grad):
+            shares = [passed]
         return None, None, *shares, *[None] * (_MAX_USES - len(shares))
 
 
@@ -59,21 +61,13 @@ def _keep_share(shares: list[torch.Tensor], edge: int, grads: tuple[torch.Tensor
         shares.append(grad)
 
 
-def _keep_uses_apart(tapped: torch.Tensor, output: Any) -> None:
+def _keep_uses_apart(tapped: torch.Tensor, output: torch.Tensor) -> None:
     """Let a module's input tap hand on the gradient of each use of `tapped` by itself."""
     cut = tapped.grad_fn
-    results = [each.grad_fn for each in _members(output) if isinstance(each, torch.Tensor) and each.grad_fn]
-    # A use that only a second result leads to would be missed, and its gradient lost.
-    if not hasattr(cut, "shares") or len(results) != 1:
-        return
-    uses = list(_uses(cut, results[0]))
+    uses = list(_uses(cut, output.grad_fn)) if hasattr(cut, "shares") and output.grad_fn else []
     if 1 < len(uses) <= _MAX_USES:
         for node, edge in uses:
             node.register_hook(functools.partial(_keep_share, cut.shares, edge))
-
-
-def _members(output: Any) -> tuple[Any, ...]:
-    return output if isinstance(output, tuple) else (output,)
 
 
 class TorchAdapter:
@@ -107,10 +101,13 @@ class TorchAdapter:
             return ((value, *args[1:]), kwargs) if args else (args, {**kwargs, _MAIN_INPUT: value})
 
         def on_output(_: Any, args: Any, output: Any) -> Any:
-            if (value := tapped.pop()) is not None:
-                _keep_uses_apart(value, output)
-            main, *rest = _members(output)
-            if after is None or not isinstance(main, torch.Tensor):
+            value = tapped.pop()
+            main, *rest = output if isinstance(output, tuple) else (output,)
+            if not isinstance(main, torch.Tensor):
+                return None
+            if value is not None:
+                _keep_uses_apart(value, main)
+            if after is None:
                 return None
             return (after(main), *rest) if isinstance(output, tuple) else after(main)
 

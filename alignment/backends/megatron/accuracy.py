@@ -16,6 +16,7 @@ ARGUMENTS = {"cross_entropy_loss_fusion": False}
 def install() -> None:
     stable_ties()
     mtp_choice_apart()
+    float32_router_bias()
 
 
 @patch
@@ -42,6 +43,19 @@ def mtp_choice_apart() -> None:
         core = layer.transformer_layer.self_attention.core_attention
         if getattr(core, "indexer", None) is not None:
             core.index_share = False
+
+
+@patch
+def float32_router_bias() -> None:
+    """The bf16 wrapper rounds the router's loaded bias with all other tensors, and the router only widens it again."""
+    from megatron.core.transformer.module import Float16Module
+
+    @wrap(Float16Module, "__init__")
+    def init(original: Callable[..., None], wrapper: Any, config: Any, module: Any) -> None:
+        biases = {each: each.expert_bias for each in module.modules() if hasattr(each, "expert_bias")}
+        original(wrapper, config, module)
+        for router, bias in biases.items():
+            router.expert_bias = bias
 
 
 @patch

@@ -30,6 +30,8 @@ _REQUIRED = {
     "padding_free": False,
     "use_distributed_optimizer": False,
     "use_megatron_fsdp": False,
+    "overlap_grad_reduce": False,
+    "overlap_param_gather": False,
     "calculate_per_token_loss": True,
     "expert_tensor_parallel_size": 1,
     "context_parallel_size": 1,

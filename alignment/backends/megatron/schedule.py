@@ -94,7 +94,7 @@ def follow_microbatches(recorder: Recorder) -> None:
 
 
 class Trace:
-    """One rank's passes in Chrome's trace format, which Perfetto opens. Times are the wall clock's, to line ranks up."""
+    """One rank's passes in Chrome's trace format, which Perfetto opens. Wall-clock times line the ranks up."""
 
     def __init__(self, folder: Path, rank: int, recorder: Recorder) -> None:
         self._path, self._rank, self._recorder = folder / f"trace.rank{rank}.json", rank, recorder

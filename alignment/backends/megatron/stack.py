@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import torch
+
 from alignment.backends.megatron import accuracy, no_gpu, no_te, optimizer_types
-from alignment.capture.patches import patch
+from alignment.capture.patches import patch, wrap
 from alignment.capture.torch_lift import lift
 
 
@@ -27,6 +29,5 @@ def prepare(*, device: str, accurate: bool, lifted: bool) -> None:
 @patch
 def no_compile() -> None:
     """Megatron's fused functions go through torch.compile: a C++ build each on a CPU, and out of the lift's sight."""
-    from torch._dynamo import config
-
-    config.disable = True
+    # Switching dynamo off instead would still import the whole compiler, which takes two seconds.
+    wrap(torch, "compile")(lambda _, function=None, **options: (lambda each: each) if function is None else function)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from alignment.backends import torch_runtime
 from alignment.backends.anchors import print_anchors
@@ -39,6 +38,8 @@ def train(job: Job) -> None:
 
 
 def _load(job: Job) -> torch.nn.Module:
+    from transformers import AutoModelForCausalLM
+
     if job.lifted:
         lift()
     model, report = AutoModelForCausalLM.from_pretrained(
