@@ -38,7 +38,7 @@ def prepare(job: Job) -> dict[str, Any]:
 
 
 def _set_flags(flags: dict[str, bool]) -> dict[str, Any]:
-    in_force = {}
+    in_force: dict[str, Any] = {}
     for name, value in flags.items():
         with contextlib.suppress(ValueError):  # a CPU build has no CUDA flags
             kind = type(paddle.get_flags(name)[name])

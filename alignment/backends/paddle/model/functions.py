@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 import paddle
 import paddle.nn.functional as F
 
 
 def hide(scores: paddle.Tensor, allowed: paddle.Tensor) -> paddle.Tensor:
-    return scores + paddle.where(allowed, paddle.zeros([], scores.dtype), paddle.full([], -math.inf, scores.dtype))
+    """Minus infinity where not allowed."""
+    return scores + allowed.astype(scores.dtype).log()
 
 
 def masked_softmax(scores: paddle.Tensor, allowed: paddle.Tensor) -> paddle.Tensor:
