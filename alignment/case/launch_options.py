@@ -14,7 +14,7 @@ Runtime = Literal["docker", "apptainer"]
 PLATFORM_SUFFIXES = (".yaml", ".yml")
 
 
-def variable_name(name: str) -> str:
+def _variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError(f"{name!r} is not a variable's name")
     return name
@@ -26,7 +26,7 @@ def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) else value
 
 
-VariableName = Annotated[str, AfterValidator(variable_name)]
+VariableName = Annotated[str, AfterValidator(_variable_name)]
 Value = Annotated[str | None, BeforeValidator(_as_text)]  # None removes the variable
 
 

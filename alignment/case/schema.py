@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from alignment.case.launch_options import LaunchOptions
+from alignment.case.launch_options import LaunchOptions, Value, VariableName
 from alignment.dump.keys import Phase
 from alignment.validation import Strict
 
@@ -79,7 +79,7 @@ class Side(Strict):
     model: dict[str, Any] = {}
     train: dict[str, Any] = {}
     options: dict[str, Any] = {}
-    env: dict[str, Annotated[str, BeforeValidator(str)]] = {}
+    env: dict[VariableName, Value] = {}
     patch: str | None = None
     use_accuracy_compatible: bool | None = None
     deterministic_mode: bool | None = None

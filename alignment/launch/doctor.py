@@ -22,6 +22,12 @@ from alignment.launch.environment import SHELL, Setting
 from alignment.launch.prepare import resolve_side
 from alignment.launch.side import PreparedSide
 
+# What a side never imports is not its problem, even when the path that both sides inherit holds a copy.
+_FOREIGN: dict[str | None, tuple[str, ...]] = {
+    "torch": ("paddle", "paddleformers", "paddlefleet"),
+    "paddle": ("torch", "megatron.core", "mcore_bridge", "swift"),
+}
+
 
 class Variable(BaseModel):
     value: str | None  # None: removed
@@ -98,7 +104,7 @@ def _examine_interpreter(side: PreparedSide, health: SideHealth) -> None:
     answer = side.probe("packages")
     health.python, health.python_version = side.python, answer["python"]
     for module, found in answer["packages"].items():
-        if not found["location"]:
+        if not found["location"] or module in _FOREIGN.get(side.framework, ()):
             continue
         location = Path(found["location"])
         versions = [item["version"] for item in found["installs"] if location.is_relative_to(item["location"])]

@@ -52,7 +52,7 @@ def job_script(
         "ntasks-per-node": "1",
         "cpus-per-task": str(max(size // slurm.nodes_used(size, nodes) for size in sizes)),
         "chdir": str(run_dir),
-        "output": JOB_LOG,
+        "output": _log_pattern(run_dir),
         "export": "ALL",
         **sbatch,
     }
@@ -80,6 +80,15 @@ def job_script(
         " \\\n  ".join(['exec "$python" -P -m alignment run --out "$run_dir"', *words]),
     ]
     return JobScript("\n".join(lines) + "\n", secrets)
+
+
+def _log_pattern(run_dir: Path) -> str:
+    """Slurm expands `%` in the whole path, even a relative one's folder, and drops every backslash."""
+    if "\\" in str(run_dir):
+        raise AlignError(
+            f"{run_dir}: Slurm cannot write a log under a path that holds a backslash; choose another --out"
+        )
+    return f"{str(run_dir).replace('%', '%%')}/{JOB_LOG}"
 
 
 def _how_sides_start(plan: Plan, choices: LaunchChoices) -> Iterator[str]:

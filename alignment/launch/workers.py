@@ -144,9 +144,9 @@ class _Launch:
         while True:
             statuses = [node.status() for node in self.nodes]  # first, so that no rank's last word is missed
             news = [rank.update() for rank in self.ranks]
-            now = time.monotonic()
             for line in news[0]:
                 on_progress(line)
+            now = time.monotonic()
             if any(news) or (self.orders.framework is None and printed != (printed := self.ranks[0].log_size())):
                 heard = now
             if any(rank.failed for rank in self.ranks):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
-import os
 import shlex
 import time
 from collections.abc import Iterator
@@ -16,7 +15,6 @@ from alignment.case.plan import Plan, make_plan
 from alignment.compare.findings import failing
 from alignment.dump.model import Dump
 from alignment.errors import AlignError
-from alignment.launch.agents.redact import Redactor
 from alignment.launch.pins.state import gate_state
 from alignment.launch.prepare import LaunchChoices
 from alignment.report.run_page import write_run_report
@@ -58,7 +56,7 @@ def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
     """A failure to compare is a result too, with the verdict `error`, and is saved like any other."""
     started = time.monotonic()
     case = loaded.case
-    redact = Redactor(os.environ, case.launch.env, dict(options.launch.env), *(s.env for s in case.sides.values()))
+    redact = options.launch.redactor(case)
     overrides = [redact(override) for override in loaded.overrides]
     flags = [word for override in overrides for word in ("--set", override)]
     flags += map(redact, options.flags)

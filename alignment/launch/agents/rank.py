@@ -5,6 +5,7 @@ Launchers report whichever failure they notice first, which is often a rank that
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import os
@@ -50,14 +51,16 @@ def _copy_output(output: IO[bytes], log: IO[bytes], report: Report) -> None:
         log.write(line.encode(errors="surrogateescape"))
 
 
-def _watch(orders: Orders, child: subprocess.Popen[bytes]) -> None:
+def _watch(orders: Orders, child: subprocess.Popen[bytes], report: Report) -> None:
     """Pass on the harness's request for a stack dump, and do not let the rank outlive a launcher that was killed."""
     parent, asked = os.getppid(), False
-    while os.getppid() == parent:
+    while os.getppid() == parent and orders.mailbox.exists():
         time.sleep(0.1)
         if not asked and orders.stack_request.exists():
             asked = True
             child.send_signal(signal.SIGUSR1)
+    with contextlib.suppress(OSError):  # once the harness has removed the mailbox, nobody is listening
+        report("error", "its launcher ended first")
     child.kill()
 
 
@@ -91,7 +94,7 @@ def main() -> int:
     assert output
     copier = threading.Thread(target=_or_die, args=(lambda: _copy_output(output, log, report),), daemon=True)
     copier.start()
-    threading.Thread(target=_watch, args=(orders, child), daemon=True).start()
+    threading.Thread(target=_watch, args=(orders, child, report), daemon=True).start()
     status = child.wait()
     if status:
         report("failed", status)
