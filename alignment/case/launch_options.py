@@ -12,6 +12,14 @@ from alignment.validation import Strict
 
 Runtime = Literal["docker", "apptainer"]
 PLATFORM_SUFFIXES = (".yaml", ".yml")
+# The keys that hold paths, and how a value ends when it is one.
+_PATH_SUFFIXES = {
+    "hooks": ("",),
+    "tuning_dir": ("",),
+    "mounts": ("",),
+    "platform": PLATFORM_SUFFIXES,
+    "container": (".sif",),
+}
 
 
 def _variable_name(name: str) -> str:
@@ -43,21 +51,17 @@ class LaunchOptions(Strict):
     passthrough: tuple[str, ...] = ()
 
 
+def anchored(key: str, value: Any, base: Path) -> Any:
+    """The value of a launch key, made absolute if it is a path and not a name or a URL."""
+    if isinstance(value, dict):
+        return {name: anchored(key, item, base) for name, item in value.items()}
+    if isinstance(value, list):
+        return [anchored(key, item, base) for item in value]
+    is_path = isinstance(value, str) and value and value.endswith(_PATH_SUFFIXES[key]) and "://" not in value
+    return str(base / Path(value).expanduser()) if is_path else value
+
+
 def anchor_launch_paths(section: Any, base: Path) -> None:
-    """Make the relative paths of a `launch` section absolute, in place and before it is validated."""
-
-    def anchored(value: Any, suffixes: str | tuple[str, ...] = "") -> Any:
-        is_path = isinstance(value, str) and value.endswith(suffixes) and "://" not in value
-        return str(base / Path(value).expanduser()) if is_path else value
-
-    if not isinstance(section, dict):
-        return
-    path_keys = {"hooks": "", "tuning_dir": "", "mounts": "", "platform": PLATFORM_SUFFIXES, "container": ".sif"}
-    for key in path_keys.keys() & section.keys():
-        value, suffixes = section[key], path_keys[key]
-        if isinstance(value, dict):
-            section[key] = {name: anchored(item, suffixes) for name, item in value.items()}
-        elif isinstance(value, list):
-            section[key] = [anchored(item, suffixes) for item in value]
-        else:
-            section[key] = anchored(value, suffixes)
+    """In place, and before the section is validated."""
+    if isinstance(section, dict):
+        section.update({key: anchored(key, section[key], base) for key in _PATH_SUFFIXES if key in section})

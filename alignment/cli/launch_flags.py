@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import get_args
 
-from alignment.case.launch_options import PLATFORM_SUFFIXES, Runtime
+from alignment.case.launch_options import Runtime, anchored
 from alignment.errors import AlignError
 from alignment.launch.choices import EVERY_SIDE, LaunchChoices
 
@@ -32,14 +32,14 @@ def launch_choices(args: argparse.Namespace) -> LaunchChoices:
     if args.nodes is not None and args.nodes < 1:
         raise AlignError(f"--nodes {args.nodes}: expected 1 or more")
     return LaunchChoices(
-        platform=args.platform and _absolute(args.platform, PLATFORM_SUFFIXES),
+        platform=anchored("platform", args.platform, Path.cwd()),
         env=tuple(map(_variable, args.env)),
-        hooks=args.hooks and _absolute(args.hooks),
+        hooks=anchored("hooks", args.hooks, Path.cwd()),
         tuning=args.tuning,
-        tuning_dir=args.tuning_dir and _absolute(args.tuning_dir),
+        tuning_dir=anchored("tuning_dir", args.tuning_dir, Path.cwd()),
         container=tuple(map(_image, args.container)),
         runtime=args.runtime,
-        mounts=tuple(map(_absolute, args.mount)),
+        mounts=tuple(anchored("mounts", args.mount, Path.cwd())),
         passthrough=tuple(args.passthrough),
         nodes=args.nodes,
     )
@@ -56,10 +56,6 @@ def launch_arguments(choices: LaunchChoices) -> list[str]:
     return [f"--{flag}={value}" for flag, value in flags if value is not None]
 
 
-def _absolute(text: str, suffixes: str | tuple[str, ...] = "") -> str:
-    return str(Path(text).expanduser().absolute()) if text.endswith(suffixes) and "://" not in text else text
-
-
 def _variable(text: str) -> tuple[str, str]:
     if not (found := _ASSIGNMENT.fullmatch(text)):
         raise AlignError(f"--env {text.partition('=')[0]}: expected NAME=VALUE, such as NCCL_DEBUG=INFO")
@@ -69,4 +65,4 @@ def _variable(text: str) -> tuple[str, str]:
 def _image(text: str) -> tuple[str, str]:
     found = _ASSIGNMENT.fullmatch(text)
     side, image = (found[1], found[2]) if found else (EVERY_SIDE, text)
-    return side, _absolute(image, ".sif")
+    return side, anchored("container", image, Path.cwd())

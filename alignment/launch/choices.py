@@ -41,8 +41,9 @@ class LaunchChoices:
         return case.launch.model_copy(update=update)
 
     def image(self, case: Case, name: str) -> str | None:
-        in_case = case.launch.container
-        named = [*({EVERY_SIDE: in_case} if isinstance(in_case, str) else in_case).items(), *self.container]
+        given = case.launch.container
+        in_case: dict[str, str] = {EVERY_SIDE: given} if isinstance(given, str) else given
+        named = [*in_case.items(), *self.container]
         for side, _ in named:
             if side != EVERY_SIDE and side not in case.sides:
                 raise AlignError(f"container: the case has no side {side!r}; its sides are {', '.join(case.sides)}")

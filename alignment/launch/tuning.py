@@ -73,7 +73,7 @@ def begin(options: LaunchOptions, side: PreparedSide) -> None:
 
 def _recorded_shapes(folder: Path) -> list[list[str]]:
     """The arguments of each distinct GEMM, without the solution that hipBLASLt happened to pick for it."""
-    shapes = {}
+    shapes: dict[str, None] = {}
     for path in sorted(folder.glob("*.txt")):
         for line in read_text(path, 1 << 32).splitlines():
             if line.startswith(f"{BENCH} "):

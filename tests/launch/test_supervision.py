@@ -136,8 +136,8 @@ def test_losing_one_of_our_own_processes_is_an_error_too(bench, victim):
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT])
 def test_nothing_outlives_the_harness(bench, signum):
     hang = DAEMON + f"open({str(bench.folder / 'up')!r}, 'w').close(); time.sleep(600)"
-    bench.write("path/sitecustomize.py", "import sys, subprocess, time\nif '-m' in sys.argv[:1] and len(sys.argv) > 3:\n"
-                f"    exec({hang!r})")  # fmt: skip
+    in_workers = f"import subprocess, sys, time\nif 'alignment.backends.worker' in sys.argv: exec({hang!r})"
+    bench.write("path/sitecustomize.py", in_workers)
     argv = ["run", bench.case, "--set", TWO_RANKS, f"--env=PYTHONPATH={bench.folder / 'path'}"]
     argv += ["--set", f"sides.paddle={{backend: transformers, python: {bench.python}}}"]
     with subprocess.Popen([sys.executable, "-m", "alignment", *argv], stderr=subprocess.PIPE, text=True) as harness:
