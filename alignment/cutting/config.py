@@ -91,7 +91,8 @@ def _indexers(model: Architecture, cut: Cut, notes: list[str]) -> dict[str, Any]
     if keys is None:
         raise AlignError(
             f"these layers' indexers would be {spell(kept)} (F full, S shared), and Megatron can build only"
-            f" some full layers followed by a full one at a fixed interval; the source's are {spell(owners)}"
+            " some full layers followed by a full one at a fixed interval, by a rule that MTP layers obey too;"
+            f" the source's are {spell(owners)}"
         )
     for layer in cut.layers:
         if lender[layer] not in cut.layers:

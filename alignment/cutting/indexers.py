@@ -32,7 +32,10 @@ def sharing_keys(owners: list[bool], model: Architecture) -> dict[str, Any] | No
     count = len(owners)
     own = (model.size(FREQUENCY, 1), max(model.size(OFFSET, 0), 1))
     others = ((frequency, offset) for frequency in range(1, count + 1) for offset in range(1, count + 1))
-    rule = next((rule for rule in (own, *others) if _periodic(count, *rule) == owners), None)
+    # Megatron applies the rule to MTP layers too, counting from the first of them, and those must stay as they were.
+    mtp = model.mtp_layers
+    rules = (rule for rule in (own, *others) if _periodic(mtp, *rule) == _periodic(mtp, *own))
+    rule = next((rule for rule in rules if _periodic(count, *rule) == owners), None)
     if rule is None:
         return None
     keys = {FREQUENCY: rule[0], OFFSET: rule[1], TYPES: ["full" if owns else "shared" for owns in owners]}

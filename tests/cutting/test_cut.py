@@ -111,6 +111,12 @@ def test_a_cut_that_cannot_be_expressed(cli, make, out, words, cause):
     assert cause in done.err
 
 
+def test_a_new_rule_may_not_take_the_second_mtp_layers_indexer(cli, make, out):
+    source = make(num_nextn_predict_layers=2)
+    assert "would be FSFS" in cli("cut", source, out, "--layers", "2-3,5-6").err
+    assert cli("cut", source, out, "--layers", "1-3").status == 0
+
+
 def test_a_config_that_promises_other_weights(cli, make, out):
     source = make(num_nextn_predict_layers=0)
     edit_config(source, index_skip_topk_offset=4)
