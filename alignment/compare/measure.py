@@ -206,7 +206,7 @@ def _tally_extremes(a: np.ndarray, b: np.ndarray) -> _Tally:
 def _split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
     """Two float64 terms whose exact sum is `values`: one alone cannot hold a 64-bit integer."""
     if values.dtype.kind in "iu" and values.itemsize == 8:
-        low = values & 0xFFFF_FFFF
+        low = np.fmod(values, 1 << 32)  # of the same sign, so that the terms never cancel
         return (values - low).astype(np.float64), low.astype(np.float64)
     return values.astype(np.float64), -0.0  # adding -0.0 keeps the sign of a zero
 

@@ -152,6 +152,10 @@ def test_large_integers_one_apart_differ(ours, theirs):
     assert (found.abs_max, found.rel_max) == (1, 2.0**-62)
 
 
+def test_a_negative_integer_against_a_float_very_near_it():
+    assert measure(tensor([-1], "int64"), tensor([-1 + 2**-40])).rel_max == 2**-40
+
+
 def test_scalars():
     found = measure(tensor(2.0), tensor(3.0, "bfloat16"))
     assert (found.rel_l2, found.rel_max, found.worst_index) == (0.5, 0.5, ())
