@@ -72,7 +72,17 @@ def locate(tree: ModuleTree, differing: Sequence[Row]) -> list[Origin]:
     """
     rows = _while_isolated(tree, differing)
     owners = {row.key: tree.owner(row.key) for row in rows}
-    for reassign in (_nonfinite, _absent, _updates, _all_gradients, _unseen_inputs, _loss_terms, _one_native_module):
+    steps = (
+        _nonfinite,
+        _absent,
+        _cut_inputs,
+        _updates,
+        _all_gradients,
+        _unseen_inputs,
+        _loss_terms,
+        _one_native_module,
+    )
+    for reassign in steps:
         reassign(tree, rows, owners)
     return group(rows, owners.values())
 
@@ -112,6 +122,13 @@ def _absent(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
             cuts.append(cut := owners[key])
         owners[key] = starved[key.name] = cut
     owners.update({key: starved[owner] for key, owner in owners.items() if key.kind == "grad" and owner in starved})
+
+
+def _cut_inputs(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
+    """Where no gradient leaves a child, none is passed on in its place, and the parent's sum lacks it too."""
+    absent = [row.key for row in rows if row.status == "missing" and row.key.kind == "input_grad"]
+    cuts = {tree.enclosing(key.name): key.name for key in reversed(absent) if owners[key] == key.name}
+    owners.update({key: cuts[owner] for key, owner in owners.items() if key.phase == "backward" and owner in cuts})
 
 
 def _updates(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:

@@ -69,6 +69,10 @@ def test_a_cut_graph_is_one_origin_with_the_gradients_that_it_starves():
     assert found(cut) == ["backward net.block"]
 
 
+def test_a_detached_input_is_not_held_against_the_parent_as_well():
+    assert found({"input_grad net.block.out": None, "input_grad net.block": 2.0}) == ["backward net.block.out"]
+
+
 def test_the_references_nan_is_named_where_it_starts():
     spread = dict.fromkeys(["output net.block.out", "output net.block", "input head", "output head"], np.nan)
     assert found({}, spread) == ["forward net.block.out"]
