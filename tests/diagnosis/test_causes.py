@@ -258,4 +258,4 @@ def test_a_setting_is_blamed_only_if_it_could_matter(scene):
     scene.settings("m", {"softmax_scale": 0.1}, {"softmax_scale": 0.1 + 1e-9})
     assert scene.cause().kind == "unknown"
     scene.settings("m", {"softmax_scale": 0.1}, {"softmax_scale": 0.2})
-    assert "softmax_scale: 0.1 on torch, 0.2 on paddle (the modules' settings; not confirmed" in scene.cause().text
+    assert "softmax_scale: 0.1 on torch, 0.2 on paddle (declared; not confirmed" in scene.cause().text

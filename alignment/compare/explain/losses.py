@@ -87,8 +87,8 @@ def added_loss(pair: Pair) -> Cause | None:
     if not _is_scalar_loss(pair):
         return None
     first, second = pair.a.item(), pair.b.item()
-    precision = max(16 * pair.roundoff, 0.0 if pair.evidence.isolated else pair.noise) * max(abs(first), abs(second))
-    if precision > 1e-4 * abs(second - first):
+    precision = max(8 * pair.roundoff, 0.0 if pair.evidence.isolated else pair.noise) * max(abs(first), abs(second))
+    if precision > 1e-5 * abs(second - first):
         return None
     side = pair.other if second > first else pair.reference
     for name, term in _other_losses(pair, side.given):

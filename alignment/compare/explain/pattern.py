@@ -7,38 +7,33 @@ import math
 import numpy as np
 
 from alignment.compare.explain.confined import along, only_within, ranges, wrong_elements
-from alignment.compare.explain.evidence import Cause, Evidence
+from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import Pair, norm, number, slope
 from alignment.compare.explain.rounding import narrower_types
 from alignment.dump.dtypes import roundoff
 
 
-def differing_settings(evidence: Evidence) -> list[tuple[str, object, object]]:
-    first, second = (dump.settings.get(evidence.module, {}) for dump in (evidence.reference, evidence.other))
-    return [(name, value, second[name]) for name, value in first.items() if name in second and second[name] != value]
-
-
 def _can_matter(pair: Pair, name: str, first: object, second: object) -> bool:
-    entering = pair.key.kind in ("input", "output_grad") and pair.key.name == pair.evidence.module
-    if entering or pair.key.phase not in ("forward", "backward"):
-        return False
-    if name == "eps" and pair.beside(pair.reference.dump, "input") is not None and pair.key.kind == "output":
-        return False  # recomputing the norm would have shown it
+    if name == "eps":
+        return False  # where it is the cause, recomputing the norm shows it
     if isinstance(first, int | float) and isinstance(second, int | float):
         return not math.isclose(first, second, rel_tol=min(pair.error / 100, 0.01))
-    return True
+    return first != second
 
 
 def setting(pair: Pair) -> Cause | None:
     """The one hypothesis that the tensors cannot confirm, and it says so."""
+    module = pair.evidence.module
+    # A setting that matters shows going forward, and not before the module has run.
+    if pair.key.phase != "forward" or (pair.key.kind, pair.key.name) == ("input", module):
+        return None
+    first, second = (view.dump.settings.get(module, {}) for view in pair.views)
     found = [
-        f"{name}: {pair.each(*(number(v) if isinstance(v, float) else v for v in values))}"
-        for name, *values in differing_settings(pair.evidence)
-        if _can_matter(pair, name, *values)
+        f"{name}: {pair.each(*(number(v) if isinstance(v, float) else v for v in (value, second[name])))}"
+        for name, value in first.items()
+        if name in second and _can_matter(pair, name, value, second[name])
     ]
-    return (
-        Cause("setting", f"{'; '.join(found)} (the modules' settings; not confirmed on the tensors)") if found else None
-    )
+    return Cause("setting", f"{'; '.join(found)} (declared; not confirmed on the tensors)") if found else None
 
 
 def describe(pair: Pair) -> Cause:
