@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from alignment.case.launch_options import LaunchOptions, Runtime
@@ -30,7 +31,8 @@ class LaunchChoices:
 
     def redactor(self, case: Case) -> Redactor:
         """It knows the secrets of the shell, of the case and of these choices."""
-        tables = [case.launch.env, *(side.env for side in case.sides.values()), dict(self.env)]
+        tables: list[Mapping[str, str | None]] = [case.launch.env, dict(self.env)]
+        tables += [side.env for side in case.sides.values()]
         return Redactor(os.environ, *({name: value or "" for name, value in table.items()} for table in tables))
 
     def options(self, case: Case) -> LaunchOptions:
@@ -42,7 +44,7 @@ class LaunchChoices:
 
     def image(self, case: Case, name: str) -> str | None:
         given = case.launch.container
-        in_case: dict[str, str] = {EVERY_SIDE: given} if isinstance(given, str) else given
+        in_case = {EVERY_SIDE: given} if isinstance(given, str) else given
         named = [*in_case.items(), *self.container]
         for side, _ in named:
             if side != EVERY_SIDE and side not in case.sides:
