@@ -83,7 +83,8 @@ class Recorder:
         """Record a `loss` or `optimizer` number, given the dtype that it was computed in."""
         raw = encode(np.asarray(value), dtype)
         pinned = self._record(self.step, micro, kind, raw, dtype, [Site(name, name)], not self.recomputing)
-        return value if pinned is None else float(pinned)
+        # Where the reference agrees as far as `dtype` can say, the digits beyond it are not thrown away.
+        return value if pinned is None or pinned == decode(raw, dtype) else float(pinned)
 
     def _observe(
         self, step: int, micro: int | None, kind: str, tensor: Any, sites: Sequence[Site], record: bool = True

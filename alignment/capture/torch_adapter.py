@@ -37,8 +37,8 @@ class _Cut(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         passed, shares = ctx.on_grad(grad), ctx.shares.copy()
         ctx.shares.clear()
-        # The shares miss a use that does not lead to the module's main output, such as an auxiliary loss.
-        if passed is not grad or not shares or not torch.equal(functools.reduce(torch.add, shares), grad):
+        # They do not add up if isolation changed the gradient, or if a use bypasses the module's main output.
+        if not shares or not torch.equal(functools.reduce(torch.add, shares), passed):
             shares = [passed]
         return None, None, *shares, *[None] * (_MAX_USES - len(shares))
 
