@@ -51,7 +51,8 @@ for name, value in {"a": x, "same": x, "other": x * 1.5}.items():
 run_bundled_case() {
     expect 0 "align setup" "$bin/align" setup
     expect 0 "align run glm52" "$bin/align" run glm52 --json ${ALIGN_INSTALL_STEPS:+--set "train.steps=$ALIGN_INSTALL_STEPS"}
-    printed '"state": ?"(accepted|probe)"'
+    printed '"verdict": ?"(rounding|bitwise)"'
+    grep -oE '"state": ?"[a-z]+", ?"blockers": ?\[[^]]*\]' "$work/log" || true
 }
 
 test_own_cases() {
