@@ -75,9 +75,10 @@ def _tap_rope(attention: Any, site: Site, recorder: Recorder) -> None:
 
 def _observe_positions(indices: torch.Tensor, site: Site, recorder: Recorder) -> torch.Tensor:
     """transformers fills an early row's spare slots with future positions, which the causal mask then removes."""
-    own = indices.masked_fill(indices > torch.arange(indices.shape[1], device=indices.device)[:, None], -1)
+    length = indices.shape[1]
+    own = indices.masked_fill(indices > torch.arange(length, device=indices.device)[:, None], -1)
     pinned = recorder.observe("choice", own, site)
-    return indices if pinned is own else pinned.clamp(min=0)  # a row with a spare slot has position 0 already
+    return indices if pinned is own else pinned.masked_fill(pinned < 0, length - 1)
 
 
 def _tap_indexer(indexer: Any, attention: Site, recorder: Recorder, topk: TopK) -> None:
