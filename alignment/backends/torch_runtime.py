@@ -9,13 +9,14 @@ import importlib.metadata
 import os
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from alignment.backends.job import Job
+from alignment.capture.patches import patch, wrap
 from alignment.errors import AlignError
 
 _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO", "NVIDIA_TF32_OVERRIDE", "TORCH_COMPILE_DISABLE")
@@ -53,8 +54,22 @@ def configure(job: Job) -> None:
     random.seed(job.recipe.seed)
     np.random.seed(job.recipe.seed)
     torch.manual_seed(job.recipe.seed)
+    if job.device == "cpu" and job.precision == "bfloat16":
+        wide_layer_norm()
     if job.deterministic_mode:
         make_deterministic()
+
+
+@patch
+def wide_layer_norm() -> None:
+    """The CPU kernel sums its parameters' gradients in bf16, where 1,024 ones make 256. CUDA's sums in float32."""
+
+    @wrap(torch.nn.functional, "layer_norm")
+    def layer_norm(original: Callable[..., torch.Tensor], x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        def wide(value: Any) -> Any:
+            return value.float() if isinstance(value, torch.Tensor) else value
+
+        return original(x.float(), *map(wide, args), **{name: wide(each) for name, each in kwargs.items()}).to(x.dtype)
 
 
 def make_deterministic() -> None:

@@ -7,12 +7,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from alignment.capture.device_digest import Digest
+
 Transform = Callable[[Any], Any]
 
 
 class Adapter(Protocol):
     def export(self, tensor: Any) -> tuple[np.ndarray, str]:
         """The tensor's stored elements (bit patterns for bf16 and fp8) and its dtype's name. May share memory."""
+
+    def digest(self, tensor: Any, select: Transform) -> Digest | None:
+        """The digest of `select(tensor)`, computed on its accelerator; None where it is better done on the host."""
 
     def restore(self, values: np.ndarray, like: Any) -> Any:
         """A new tensor that holds `values`, with the dtype and device of `like` and no history."""

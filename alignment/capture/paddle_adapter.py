@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 
 from alignment.capture.adapter import Transform
+from alignment.capture.device_digest import Digest, Integers, mixed_digest
 
 
 def dtype_name(tensor: paddle.Tensor) -> str:
@@ -45,7 +46,20 @@ def through(transform: Transform, tensor: paddle.Tensor) -> paddle.Tensor:
     return tensor.clone() if result is tensor and not tensor.stop_gradient else result
 
 
+def device_digest(tensor: paddle.Tensor) -> Digest:
+    flat, shape, dtype = tensor.detach().contiguous().reshape([-1]), tuple(tensor.shape), dtype_name(tensor)
+    bits = flat.view(f"int{8 * flat.element_size()}")
+    digest = mixed_digest(
+        bits, shape, dtype, Integers(paddle.to_tensor, paddle.arange, lambda block: block.astype("int64"))
+    )
+    finite = "float" not in dtype or bool((flat if dtype == "float64" else flat.astype("float32")).isfinite().all())
+    return Digest(shape, dtype, digest, finite)
+
+
 class PaddleAdapter:
+    def digest(self, tensor: paddle.Tensor, select: Transform) -> Digest | None:
+        return None if tensor.place.is_cpu_place() else device_digest(select(tensor.detach()))
+
     def export(self, tensor: paddle.Tensor) -> tuple[np.ndarray, str]:
         raw, dtype = tensor.numpy(), dtype_name(tensor)
         return (raw.view(np.uint8) if dtype.startswith("float8") else raw), dtype

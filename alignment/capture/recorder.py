@@ -12,7 +12,8 @@ from alignment.capture.isolation import Reference
 from alignment.capture.selection import Selection
 from alignment.capture.sites import Site
 from alignment.dump.dtypes import decode, encode
-from alignment.dump.keys import PARAMETER_KINDS, Key
+from alignment.dump.keys import PARAMETER_KINDS, SUMMARY_KINDS, Key
+from alignment.dump.model import Shape
 from alignment.dump.writer import DumpWriter, Label
 from alignment.errors import AlignError
 
@@ -92,6 +93,12 @@ class Recorder:
         sites = [site for site in sites if self.selection.wants(step, kind, site.name)]
         if not sites:
             return tensor
+        if self.writer.digests_only and not self.reference and kind not in ("choice", *SUMMARY_KINDS):
+            sites = [
+                site for site in sites if record and not self._digested(Key(step, micro, kind, site.name), tensor, site)
+            ]
+            if not sites:
+                return tensor
         raw, dtype = self.adapter.export(tensor)
         pinned = self._record(step, micro, kind, raw, dtype, sites, record)
         return tensor if pinned is None else self.adapter.restore(pinned, tensor)
@@ -103,21 +110,34 @@ class Recorder:
         pinned, changed = None, False
         for site in sites:
             key = Key(step, micro, kind, site.name)
-            # A parameter's dtype is the model's own choice, and is compared; an activation's shows a missed cast.
-            if self.lifted and dtype == "float32" and kind not in PARAMETER_KINDS:
-                raise AlignError(f"{key} is still float32 in a lifted run: the lift missed a cast in {site.native}")
-            layout = site.grad_layout if site.grad_layout and kind.endswith("grad") else site.layout
+            layout = site.layout_of(kind)
             if record:
                 piece = np.asarray(layout.select(raw))
                 if kind == "choice":
                     piece = np.sort(piece.astype(np.int64), axis=-1)  # a set has one digest, whatever its order
-                tap = self.selection.tap_by_name.get(site.name)
-                stored = "int64" if kind == "choice" else dtype
-                owner = tap.owner_of(kind) if tap else None
-                label = Label(key, stored, site.native, layout.place(piece.shape), layout.sequence_axes, owner)
-                self.writer.add(label, piece)
+                self.writer.add(self._label(key, site, "int64" if kind == "choice" else dtype, piece.shape), piece)
             # Scores are only evidence for the choice, which is what gets pinned.
             if self.reference and kind != "scores" and self.selection.has_step(step):
                 pinned = np.array(decode(raw, dtype), order="C") if pinned is None else pinned
                 changed |= self.reference.overwrite(pinned, key, layout)
         return pinned if changed else None
+
+    def _digested(self, key: Key, tensor: Any, site: Site) -> bool:
+        """Record a digest without copying the tensor from its accelerator, if that can be done."""
+        try:
+            found = self.adapter.digest(tensor, site.layout_of(key.kind).select)
+        except (TypeError, AttributeError):  # the layout moves elements in a way that only numpy knows
+            return False
+        if found:
+            self.writer.add_digest(
+                self._label(key, site, found.dtype, found.shape), found.shape, found.digest, found.finite
+            )
+        return found is not None
+
+    def _label(self, key: Key, site: Site, dtype: str, shape: Shape) -> Label:
+        # A parameter's dtype is the model's own choice, and is compared; an activation's shows a missed cast.
+        if self.lifted and dtype == "float32" and key.kind not in PARAMETER_KINDS:
+            raise AlignError(f"{key} is still float32 in a lifted run: the lift missed a cast in {site.native}")
+        layout, tap = site.layout_of(key.kind), self.selection.tap_by_name.get(site.name)
+        owner = tap.owner_of(key.kind) if tap else None
+        return Label(key, dtype, site.native, layout.place(shape), layout.sequence_axes, owner)

@@ -56,3 +56,6 @@ class Site:
     native: str = ""
     layout: Layout = PLAIN
     grad_layout: Layout | None = None  # where the gradient lies otherwise: a copy's gradient is often a partial sum
+
+    def layout_of(self, kind: str) -> Layout:
+        return self.grad_layout if self.grad_layout and kind.endswith("grad") else self.layout

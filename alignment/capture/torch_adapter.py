@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from alignment.capture.adapter import Transform
+from alignment.capture.device_digest import Digest, Integers, mixed_digest
 
 _BITS = {"bfloat16": torch.uint16, "float8_e4m3fn": torch.uint8, "float8_e5m2": torch.uint8}
 _MAIN_INPUT = "hidden_states"
@@ -70,7 +71,18 @@ def _keep_uses_apart(tapped: torch.Tensor, output: torch.Tensor) -> None:
             node.register_hook(functools.partial(_keep_share, cut.shares, edge))
 
 
+def device_digest(tensor: torch.Tensor) -> Digest:
+    flat, shape, dtype = tensor.detach().reshape(-1).contiguous(), tuple(tensor.shape), dtype_name(tensor)
+    bits = flat.view(getattr(torch, f"int{8 * flat.element_size()}"))
+    integers = Integers(int, functools.partial(torch.arange, device=flat.device), torch.Tensor.long)
+    digest = mixed_digest(bits, shape, dtype, integers)
+    return Digest(shape, dtype, digest, bool((flat.float() if dtype.startswith("float8") else flat).isfinite().all()))
+
+
 class TorchAdapter:
+    def digest(self, tensor: torch.Tensor, select: Transform) -> Digest | None:
+        return None if tensor.is_cpu else device_digest(select(tensor.detach()))
+
     def export(self, tensor: torch.Tensor) -> tuple[np.ndarray, str]:
         dtype, values = dtype_name(tensor), tensor.detach().cpu()
         return (values.view(_BITS[dtype]) if dtype in _BITS else values).numpy(), dtype

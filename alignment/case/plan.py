@@ -90,6 +90,8 @@ def make_plan(loaded: LoadedCase) -> Plan:
     multiple = case.train.pad_multiple or math.lcm(*map(pad_multiple, layouts))
     sides = {name: _plan_side(loaded, name, source, multiple) for name in case.sides}
     for side in sides.values():
+        if side.side.command:
+            continue
         if problems := [*_backend_problems(side, case), *layout_problems(side.parallel, side.model, side.recipe)]:
             raise AlignError(f"{loaded.path}: side {side.name} cannot run: " + "; ".join(problems))
     return Plan(loaded, source, sides, multiple)

@@ -27,6 +27,14 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
+COMMAND_OPTIONS = ("te_off", "pad_multiple", "names")  # as for `align capture`
+
+
+def _word(value: object) -> object:
+    """YAML reads an unquoted number or `false` in a command as no string."""
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
 class Data(Strict):
     path: str | None = None
     seed: NonNegativeInt = 0
@@ -72,7 +80,7 @@ class ParallelOptions(Strict):
 
 class Side(Strict):
     backend: BackendName | None = None
-    command: list[str] | None = None
+    command: Annotated[list[Annotated[str, BeforeValidator(_word)]], Field(min_length=1)] | None = None
     python: str | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     parallel: ParallelOptions = ParallelOptions()
@@ -83,6 +91,18 @@ class Side(Strict):
     patch: str | None = None
     use_accuracy_compatible: bool | None = None
     deterministic_mode: bool | None = None
+
+    @model_validator(mode="after")
+    def _a_command_stands_alone(self) -> Self:
+        if self.command is None:
+            return self
+        if unused := [key for key in ("backend", "patch", "train") if getattr(self, key)]:
+            raise ValueError(f"{unused[0]} has no effect on a side that is a command")
+        if self.parallel != ParallelOptions():
+            raise ValueError("parallel has no effect on a side that is a command, which starts its own ranks")
+        if unknown := sorted(self.options.keys() - set(COMMAND_OPTIONS)):
+            raise ValueError(f"unknown key options.{unknown[0]}; a command takes {', '.join(COMMAND_OPTIONS)}")
+        return self
 
 
 class Capture(Strict):

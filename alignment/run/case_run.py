@@ -92,7 +92,7 @@ def _compare(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
         outcome.own, outcome.lifted = (dict(zip(plan.sides, pair, strict=True)) for pair in (dumps[:2], dumps[-2:]))
     finally:
         result.sides = {name: _side(runner, name, outcome.own.get(name)) for name in plan.sides}
-    if lacking := set.intersection(*(runner.absent_gradients[side] for side in plan.sides)):
+    if lacking := set.intersection(*(runner.absent_gradients.get(side, set()) for side in plan.sides)):
         raise AlignError(f"neither side produced {min(lacking, key=str)}")
 
     runner.progress.update("harness", "comparing")
@@ -153,7 +153,7 @@ def _notes(runner: Runner, dumps: dict[str, Dump]) -> Iterator[str]:
     ran = []
     for name, side in sides.items():
         layout = [key if v is True else f"{key}{v}" for key, v in vars(side.parallel).items() if v is True or v > 1]
-        ran.append(f"{name}: {' '.join([side.backend, *layout])} on {runner.prepared[name].device}")
+        ran.append(f"{name}: {' '.join([side.backend or 'a command', *layout])} on {runner.prepared[name].device}")
     yield "; ".join([*ran, runner.plan.case.precision])
     staged = [name for name, side in sides.items() if side.parallel.pp > 1]
     for name in sides:

@@ -13,7 +13,8 @@ _STEPS_FOR_ADAM = 3
 
 
 def untested(side: SidePlan, dump: Dump) -> list[str]:
-    return [*_recipe_gaps(side), *_choice_gaps(dump), *_gradient_gaps(dump)]
+    recipe = _recipe_gaps(side) if side.backend else ()  # a command has a recipe of its own
+    return [*recipe, *_choice_gaps(dump), *_gradient_gaps(dump)]
 
 
 def _some(names: Sequence[str]) -> str:
@@ -44,7 +45,7 @@ def _choice_gaps(dump: Dump) -> Iterator[str]:
     unchosen: dict[str, set[int]] = {}
     for key, choice in dump.tensors.items():
         scores = dump.tensors.get(key._replace(kind="scores")) if key.kind == "choice" else None
-        if scores is None:
+        if scores is None or not choice.has_values:
             continue
         if len(scores.shape) - 1 in scores.sequence_axes:
             narrowed[key.name] = narrowed.get(key.name, False) or choice.shape[-1] < scores.shape[-1]
@@ -69,5 +70,5 @@ def _gradient_gaps(dump: Dump) -> Iterator[str]:
     if names := [name for name, zero in idle.items() if zero]:
         yield f"no gradient reached {_some(names)}"
     factors = [tensor.read() for key, tensor in dump.tensors.items() if key.name == "optimizer.clip_factor"]
-    if all(factor >= 1 for factor in factors):
+    if factors and all(factor >= 1 for factor in factors):
         yield "gradient clipping never acted"
