@@ -96,6 +96,11 @@ class Finding(BaseModel):
     heat_map: HeatMap | None = None
     accepted: str | None = None  # the reason that the case gives for it
 
+    @property
+    def is_fault(self) -> bool:
+        """False for unequal bits, which only the bitwise gate asks about."""
+        return self.cause_kind != "rounding"
+
 
 class Side(BaseModel):
     backend: str = ""

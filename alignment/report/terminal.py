@@ -27,7 +27,7 @@ def render(result: Result) -> str:
 
 def _headline(result: Result) -> str:
     compared = count(result.compared, "tensor")
-    origins = [finding for finding in result.findings if finding.isolated and finding.cause_kind != "rounding"]
+    origins = [finding for finding in result.findings if finding.isolated and finding.is_fault]
     if result.verdict == "error":
         word, summary = "ERROR", "could not compare"
     elif result.verdict == "diverged" and origins:
@@ -51,7 +51,7 @@ def _headline(result: Result) -> str:
 
 def _finding_blocks(findings: Sequence[Finding]) -> Iterator[list[str]]:
     """The same fault in many layers is shown once, and what may only be a consequence gets a line."""
-    faults = [finding for finding in findings if finding.cause_kind != "rounding"]
+    faults = [finding for finding in findings if finding.is_fault]
     certain = [f for place, f in enumerate(faults) if f.isolated or not f.tensor or place == 0]
     shown = [[finding for _, finding in group] for group in alike(certain)[:_IN_FULL]]
     for first, *others in shown:

@@ -66,7 +66,7 @@ def headline(result: Result) -> str:
         return f"{compared} compared: equal to within rounding{but}.{largest}"
     if result.verdict == "rounding" and result.gate == "bitwise":
         return f"{compared} compared: equal to within rounding, but the gate asks for equal bits."
-    faults = [finding for finding in result.findings if finding.cause_kind != "rounding"]
+    faults = [finding for finding in result.findings if finding.is_fault]
     noun = "origin" if all(finding.isolated for finding in faults) else "finding"
     found = f"{count(len(faults), noun)}; " if faults else ""
     if not result.differing:

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from alignment.case.load import LoadedCase, case_argument
 from alignment.case.plan import Plan, make_plan
 from alignment.compare.findings import failing
@@ -24,12 +26,13 @@ from alignment.run.against_baseline import Standing, stand_against_baseline
 from alignment.run.artifacts import TRACE_FILE
 from alignment.run.coverage import untested
 from alignment.run.determinism import prove_determinism
-from alignment.run.diagnosis import Diagnostician
+from alignment.run.diagnosis import Diagnosis, Diagnostician
 from alignment.run.directory import DEFAULT_ROOT, run_directory
 from alignment.run.progress import Progress
 from alignment.run.runner import Request, Runner
 
 SIDES_AGREE = "sides_agree"
+_NO_BASELINE = "the sides were compared only with each other, and with no baseline"
 
 
 @dataclass(frozen=True)
@@ -68,11 +71,9 @@ def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
         result.directory = str(directory)
         try:
             outcome.plan = make_plan(loaded)
-            _compare(
-                Runner(outcome.plan, directory, options.launch, Progress(loaded.name), fresh=options.fresh),
-                options,
-                outcome,
-            )
+            runner = Runner(outcome.plan, directory, options.launch, Progress(loaded.name), fresh=options.fresh)
+            _train(runner, outcome)
+            _judge(runner, options, outcome)
         except AlignError as error:
             result.verdict, result.error = "error", str(error)
         result.gate_state = gate_state(result.sides, result.verdict != "error", overrides, freezing=options.freezing)
@@ -82,54 +83,67 @@ def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
     return outcome
 
 
-def _compare(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
-    plan, result, case = runner.plan, outcome.result, runner.plan.case
-    native = case.precision != "lifted"
-    requests = [Request(side) for side in plan.sides]
-    requests += [Request(side, "lifted", lifted=True) for side in plan.sides if native]
+def _train(runner: Runner, outcome: Outcome) -> None:
+    """Each side's free run, and for a native case its lifted run too."""
+    sides = runner.plan.sides
+    requests = [Request(side) for side in sides]
+    if runner.plan.case.precision != "lifted":
+        requests += [Request(side, "lifted", lifted=True) for side in sides]
     try:
         dumps = runner.run(*requests)
-        outcome.own, outcome.lifted = (dict(zip(plan.sides, pair, strict=True)) for pair in (dumps[:2], dumps[-2:]))
+        outcome.own, outcome.lifted = (dict(zip(sides, pair, strict=True)) for pair in (dumps[:2], dumps[-2:]))
     finally:
-        result.sides = {name: _side(runner, name, outcome.own.get(name)) for name in plan.sides}
-    if lacking := set.intersection(*(runner.absent_gradients.get(side, set()) for side in plan.sides)):
+        outcome.result.sides = {name: _side(runner, name, outcome.own.get(name)) for name in sides}
+    if lacking := set.intersection(*(runner.absent_gradients.get(side, set()) for side in sides)):
         raise AlignError(f"neither side produced {min(lacking, key=str)}")
 
+
+def _judge(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
+    plan, result = runner.plan, outcome.result
     runner.progress.update("harness", "comparing")
-    acceptance = Acceptance(case.waive, case.known)
-    own = (dumps[0], dumps[1])
-    diagnosis = Diagnostician(runner, options.gate, acceptance).diagnose(own, (dumps[2], dumps[3]) if native else own)
-    result.findings, result.accepted = acceptance.sort(diagnosis.findings)
-    result.rows, result.compared = diagnosis.rows, sum(row.status != "missing" for row in diagnosis.rows)
-    result.differing = len(failing(diagnosis.rows))
-    result.max_error = max((row.error for row in diagnosis.rows if row.limit and row.error >= 0), default=0.0)
-    agree = not result.findings and (options.gate == "rounding" or diagnosis.bitwise or bool(result.accepted))
-    result.checks.append(Check(name=SIDES_AGREE, passed=agree))
-
-    standing = Standing(notes=["the sides were compared only with each other, and with no baseline"])
-    if options.baseline:
-        standing = stand_against_baseline(plan, outcome.lifted, outcome.own if native else None)
-    faults = [finding for finding in result.findings if finding.cause_kind != "rounding"]
-    for finding in faults:
-        if finding.tensor:
-            standing.attribute(finding)
-    result.findings = [*standing.findings(diagnosis.rows, explained=bool(faults)), *result.findings]
-    result.checks += [standing.check] if standing.check else []
-    runner.progress.update("harness", None)
-
-    if case.prove_determinism and not faults:
+    try:
+        diagnosis = _compare_sides(runner, options.gate, outcome)
+        diverged = any(finding.is_fault for finding in result.findings)
+        standing = _compare_with_baseline(plan, outcome) if options.baseline else Standing(notes=[_NO_BASELINE])
+    finally:
+        runner.progress.update("harness", None)
+    if plan.case.prove_determinism and not diverged:
         for check, findings in prove_determinism(runner, outcome.own):
             result.checks.append(check)
             result.findings += findings
     reference = next(iter(plan.sides))
     result.notes = [*_notes(runner, outcome.own), *diagnosis.notes, *standing.notes]
     result.untested = [*diagnosis.untested, *untested(plan.sides[reference], outcome.lifted[reference])]
-    if any(finding.cause_kind != "rounding" for finding in result.findings):
+    if any(finding.is_fault for finding in result.findings):
         result.verdict = "diverged"
     elif standing.error:
         raise AlignError(standing.error)
     else:
         result.verdict = "bitwise" if diagnosis.bitwise else "rounding"
+
+
+def _compare_sides(runner: Runner, gate: Gate, outcome: Outcome) -> Diagnosis:
+    result, acceptance = outcome.result, Acceptance(runner.plan.case.waive, runner.plan.case.known)
+    diagnosis = Diagnostician(runner, gate, acceptance).diagnose(outcome.own, outcome.lifted)
+    result.findings, result.accepted = acceptance.sort(diagnosis.findings)
+    result.rows, result.compared = diagnosis.rows, sum(row.status != "missing" for row in diagnosis.rows)
+    result.differing = len(failing(diagnosis.rows))
+    result.max_error = max((row.error for row in diagnosis.rows if row.limit and row.error >= 0), default=0.0)
+    agree = not result.findings and (gate == "rounding" or diagnosis.bitwise or bool(result.accepted))
+    result.checks.append(Check(name=SIDES_AGREE, passed=agree))
+    return diagnosis
+
+
+def _compare_with_baseline(plan: Plan, outcome: Outcome) -> Standing:
+    result = outcome.result
+    standing = stand_against_baseline(plan, outcome.lifted, None if plan.case.precision == "lifted" else outcome.own)
+    faults = [finding for finding in result.findings if finding.is_fault]
+    for finding in faults:
+        if finding.tensor:
+            standing.attribute(finding)
+    result.findings = [*standing.findings(result.rows, explained=bool(faults)), *result.findings]
+    result.checks += [standing.check] if standing.check else []
+    return standing
 
 
 def _side(runner: Runner, name: str, dump: Dump | None) -> Side:
@@ -155,6 +169,10 @@ def _notes(runner: Runner, dumps: dict[str, Dump]) -> Iterator[str]:
         layout = [key if v is True else f"{key}{v}" for key, v in vars(side.parallel).items() if v is True or v > 1]
         ran.append(f"{name}: {' '.join([side.backend or 'a command', *layout])} on {runner.prepared[name].device}")
     yield "; ".join([*ran, runner.plan.case.precision])
+    ours, theirs = (dump.losses for dump in dumps.values())
+    if ours and theirs:
+        equal = sum(bool(np.float32(loss) == np.float32(theirs.get(step, np.nan))) for step, loss in ours.items())
+        yield f"the losses are equal as float32 at {equal} of {len(ours)} steps"
     staged = [name for name, side in sides.items() if side.parallel.pp > 1]
     for name in sides:
         yield from runner.prepared[name].notes

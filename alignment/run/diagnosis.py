@@ -48,13 +48,14 @@ class Diagnostician:
         self._sides = reference, other
         self._reference = runner.plan.sides[reference]
 
-    def diagnose(self, own: Pair, lifted: Pair) -> Diagnosis:
+    def diagnose(self, own: dict[str, Dump], lifted: dict[str, Dump]) -> Diagnosis:
         """`own` is the sides' free runs in the case's precision, and `lifted` their free runs in float64."""
-        diagnosis = self._lifted(*lifted)
-        if own is not lifted:
-            self._native(*own, diagnosis)
+        first, second = self._sides
+        diagnosis = self._lifted(lifted[first], lifted[second])
+        if self._runner.plan.case.precision != "lifted":
+            self._native(own[first], own[second], diagnosis)
         elif self._wants_bits(diagnosis):
-            reference, isolated = self._isolate(lifted[0], self._first_steps(), "bits")
+            reference, isolated = self._isolate(lifted[first], self._first_steps(), "bits")
             diagnosis.findings += self._unequal_bits(reference, isolated, judge(reference, isolated))
         # Findings from different runs of the same module are one fault.
         unique: dict[str, Finding] = {}

@@ -114,4 +114,4 @@ BY_NAME = {fault.name: fault for group in GROUPS.values() for fault in group}
 
 def clean(seed: int) -> Fault:
     """A control with other weights and other data."""
-    return Fault(f"seed_{seed}", sets=(f"train.seed={seed}", f"data.seed={seed}"))
+    return Fault(f"seed_{seed}", sets=(f"model.seed={seed}", f"data.seed={seed}"))
