@@ -99,7 +99,10 @@ class DumpWriter:
         self._raise_failure()
         self._queue.put((label, shape, (digest, finite)))
 
-    def finish(self, info: dict[str, Any], settings: dict[str, dict[str, Any]] | None = None) -> None:
+    def finish(
+        self, info: dict[str, Any], settings: dict[str, dict[str, Any]] | None = None, *, into: Path | None = None
+    ) -> None:
+        """With `into`, the manifest waits in that folder for whoever knows that the whole run has ended well."""
         self._stop()
         self._raise_failure()
         self.abandon()
@@ -115,7 +118,7 @@ class DumpWriter:
         }
         text = json.dumps(manifest, indent=1, default=str, ensure_ascii=False)
         # A path in the provenance may not be UTF-8.
-        write_atomic(self.directory / layout.manifest_name(self.rank), text.encode(errors="replace"))
+        write_atomic((into or self.directory) / layout.manifest_name(self.rank), text.encode(errors="replace"))
 
     def abandon(self) -> None:
         """Close the files for good. Unless `finish` came first, the dump stays incomplete."""

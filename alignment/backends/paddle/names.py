@@ -13,17 +13,11 @@ import paddle
 
 from alignment.backends.architecture import Architecture
 from alignment.backends.paddle.mesh import Mesh
+from alignment.capture.name_maps import load_map
 from alignment.capture.sites import Layout, Site, Split
 
 Select = Callable[[np.ndarray], np.ndarray]
 
-_RENAMES = (
-    (r"\.embedding\.embed_tokens\b", ".embed_tokens"),
-    (r"^model\.lm_head\b", "lm_head"),
-    (r"\.core_attention\.indexer\b", ".indexer"),
-    (r"(layers\.\d+)\.norm\b", r"\1.shared_head.norm"),
-    (r"\.transformer_layer\b", ""),
-)
 # All other matrices are stored `[in, out]`.
 _NOT_TRANSPOSED = re.compile(r"(embed_tokens|lm_head|\.gate)\.weight$")
 
@@ -50,7 +44,7 @@ class Names:
         gate, up, down = family.expert_projections
         group = architecture.heads // architecture.kv_heads
         self._renames = [
-            *_RENAMES,
+            *load_map("paddlefleet").renames_for(()),
             (r"\.gate\.e_score_correction_bias$", f".{family.router_bias}"),
             (r"\.mlp\b", f".{family.moe or 'mlp'}"),
             (r"\.down_proj\b", f".{down}"),

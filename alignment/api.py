@@ -1,0 +1,101 @@
+"""The Python interface, which `alignment` exports. See docs/capture.md."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from alignment.attach import follower
+from alignment.attach.options import CaptureOptions
+from alignment.attach.session import Session
+from alignment.capture.selection import Tap
+from alignment.capture.sites import Site
+from alignment.errors import AlignError, ExitStatus
+
+if TYPE_CHECKING:
+    from alignment.result import Result
+
+PathLike = str | os.PathLike[str]
+TensorT = TypeVar("TensorT")
+
+
+class Capture:
+    """A capture in progress."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def record(self, name: str, tensor: TensorT) -> TensorT:
+        """Record one more tensor in the microbatch at hand. Carry on with the result, to record its gradient too."""
+        session, recorder = self._session, self._session.recorder
+        if not isinstance(tensor, session.subject.tensor_type):
+            raise AlignError(f"{name}: expected a {session.subject.framework} tensor, found {type(tensor).__name__}")
+        if recorder.paused and not session.done and not session.in_forward and session.subject.is_training():
+            raise AlignError(f"{name}: record it after the model's forward pass has begun, and before the update")
+        name += session.call_suffix("output", name)
+        recorder.selection.tap_by_name.setdefault(name, Tap(name, ("output", "output_grad")))
+        return recorder.tap("output", tensor, Site(name, name))
+
+
+@contextlib.contextmanager
+def capture_model(
+    model: Any,
+    out: PathLike,
+    *,
+    side: str = "",
+    steps: Iterable[int] | None = None,
+    include: Iterable[str] = ("*",),
+    exclude: Iterable[str] = (),
+    digests_only: bool = False,
+    isolate: PathLike | None = None,
+    names: Iterable[PathLike] = (),
+) -> Iterator[Capture]:
+    """Write a dump of the training steps that a Torch or Paddle model takes in the block, if that ends well."""
+    frameworks = {base.__module__.partition(".")[0] for base in type(model).__mro__} & {"torch", "paddle"}
+    if not frameworks or not hasattr(model, "named_parameters"):
+        raise AlignError(f"expected a torch.nn.Module or a paddle.nn.Layer, found {type(model).__name__}")
+    options = CaptureOptions(
+        os.fspath(out),
+        side=side,
+        steps=None if steps is None else tuple(steps),
+        include=_texts(include),
+        exclude=_texts(exclude),
+        digests_only=digests_only,
+        isolate=None if isolate is None else os.fspath(isolate),
+        names=_texts(names),
+    )
+    hooks = importlib.import_module(f"alignment.attach.{frameworks.pop()}_hooks")
+    session = follower.begin(options, hooks.subject_of(model, mapped=bool(options.names)))
+    try:
+        yield Capture(session)
+    except BaseException:
+        session.abandon()
+        raise
+    session.finish()
+
+
+def _texts(values: Iterable[PathLike]) -> tuple[str, ...]:
+    return tuple(map(os.fspath, [values] if isinstance(values, str | os.PathLike) else values))
+
+
+def assert_aligned(a: PathLike, b: PathLike, *, gate: Literal["rounding", "bitwise"] = "rounding") -> Result:
+    """`align diff A B`. Raises AssertionError with the diagnosis, or AlignError if they could not be compared."""
+    __tracebackhide__ = True
+    if gate not in ("rounding", "bitwise"):
+        raise AlignError(f"gate must be 'rounding' or 'bitwise', found {gate!r}")
+    try:
+        from alignment.compare.diff import diff_dumps
+        from alignment.dump.readers import ReadOptions, open_pair
+        from alignment.report.terminal import render
+    except (ImportError, SyntaxError) as error:
+        raise AlignError(f"comparing needs the harness's environment ({error}); run `align diff {a} {b}`") from None
+    result = diff_dumps(*open_pair(Path(a), Path(b), ReadOptions()), gate)
+    if result.exit_status == ExitStatus.ERROR:
+        raise AlignError(result.error)
+    if result.exit_status != ExitStatus.ALIGNED:
+        raise AssertionError(render(result))
+    return result
