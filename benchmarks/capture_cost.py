@@ -21,7 +21,8 @@ import json, resource, sys, time, torch
 from transformers import LlamaConfig, LlamaForCausalLM
 device, steps = sys.argv[1], int(sys.argv[2])
 torch.manual_seed(0)
-config = LlamaConfig(vocab_size=4096, hidden_size=512, intermediate_size=1408, num_hidden_layers=4, num_attention_heads=8)
+config = LlamaConfig(vocab_size=4096, hidden_size=512, intermediate_size=1408, num_hidden_layers=4)
+config.num_attention_heads, config.num_key_value_heads, config.head_dim = 8, 8, 64
 model = LlamaForCausalLM(config).to(device).train()
 optimizer = torch.optim.AdamW(model.parameters())
 ids, times = torch.randint(4096, (4, 512), device=device), []

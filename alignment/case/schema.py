@@ -27,9 +27,6 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
-COMMAND_OPTIONS = ("te_off", "pad_multiple", "names")  # as for `align capture`
-
-
 def _word(value: object) -> object:
     """YAML reads an unquoted number or `false` in a command as no string."""
     return str(value).lower() if isinstance(value, int | float) else value
@@ -78,6 +75,14 @@ class ParallelOptions(Strict):
     dp: PositiveInt | None = None  # the fewest that `ep` needs
 
 
+class CommandOptions(Strict):
+    """The `options` of a side that is a command; `align capture` has the same."""
+
+    te_off: bool = False
+    pad_multiple: PositiveInt | None = None
+    names: Patterns = ()
+
+
 class Side(Strict):
     backend: BackendName | None = None
     command: Annotated[list[Annotated[str, BeforeValidator(_word)]], Field(min_length=1)] | None = None
@@ -100,8 +105,6 @@ class Side(Strict):
             raise ValueError(f"{unused[0]} has no effect on a side that is a command")
         if self.parallel != ParallelOptions():
             raise ValueError("parallel has no effect on a side that is a command, which starts its own ranks")
-        if unknown := sorted(self.options.keys() - set(COMMAND_OPTIONS)):
-            raise ValueError(f"unknown key options.{unknown[0]}; a command takes {', '.join(COMMAND_OPTIONS)}")
         return self
 
 

@@ -114,6 +114,7 @@ def _judge(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
     reference = next(iter(plan.sides))
     result.notes = [*_notes(runner, outcome.own), *diagnosis.notes, *standing.notes]
     result.untested = [*diagnosis.untested, *untested(plan.sides[reference], outcome.lifted[reference])]
+    result.untested += runner.common_taps.warnings if runner.common_taps else []
     if any(finding.is_fault for finding in result.findings):
         result.verdict = "diverged"
     elif standing.error:

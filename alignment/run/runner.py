@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import threading
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +28,7 @@ from alignment.launch.prepare import LaunchChoices, prepare_side
 from alignment.launch.workers import run_worker
 from alignment.run import reuse
 from alignment.run.artifacts import merge_traces, write_loss_file
+from alignment.run.command_side import CommonTaps, run_captured
 from alignment.run.completeness import require_complete
 from alignment.run.directory import INPUTS, JOB_FILE
 from alignment.run.progress import Progress
@@ -64,6 +67,8 @@ class Runner:
         self.skipped = plan.write_inputs(directory / INPUTS)
         self.reused: dict[str, Path] = {}  # a request's folder -> the run that its dump came from
         self.absent_gradients: dict[str, set[Key]] = {}
+        self.common_taps: CommonTaps | None = None  # set by the first two dumps, which are one of each side
+        self._has_command = any(side.command for side in plan.case.sides.values())
         self._gpu = threading.Lock()
 
     def run(self, *requests: Request) -> list[Dump]:
@@ -76,14 +81,18 @@ class Runner:
                     future.result()
             finally:
                 cancel.set()
-        return [future.result() for future in futures]
+        dumps = [future.result() for future in futures]
+        if self._has_command and self.common_taps is None:
+            self.common_taps = CommonTaps(dumps[:2])
+        return list(map(self.common_taps.narrow, dumps)) if self.common_taps else dumps
 
     def _workers(self) -> int:
         needed = 0
         for side in self.plan.sides.values():
             parameters = sum(map(math.prod, side.model.tensors().values()))
             needed += side.parallel.world_size * _BYTES_A_RANK + side.parallel.dp * parameters * _BYTES_A_PARAMETER
-        alone = any(side.hosts for side in self.prepared.values())
+        # Two copies of a user's command might want the same port or folder.
+        alone = self._has_command or any(side.hosts for side in self.prepared.values())
         return 1 if alone or needed > psutil.virtual_memory().available / 2 else 2
 
     def _job(self, request: Request) -> Job:
@@ -104,28 +113,37 @@ class Runner:
         job, side = self._job(request), self.prepared[request.side]
         folder = Path(job.out).parent
         write_atomic(folder / JOB_FILE, job.to_json())
-        inputs = digest_of_files([*sorted(Path(job.checkpoint).iterdir()), Path(job.batches)])
-        key, started = reuse.reuse_key(job, side, inputs), time.time_ns()
         try:
-            if key and not (self._fresh or request.fresh) and (source := reuse.recall(key, job)):
-                self.reused[request.folder] = source
-            else:
-                self.progress.update(request.folder, "starting")
-                with self._gpu if side.device == "cuda" else contextlib.nullcontext():
-                    run_worker(
-                        side,
-                        folder / JOB_FILE,
-                        folder / "logs",
-                        timeout=self.plan.case.timeout,
-                        on_progress=lambda state: self.progress.update(request.folder, state),
-                        cancel=cancel,
-                    )
+            dump = self._train(request, job, cancel) if job.backend else self._capture(request, job, cancel)
         finally:
             self.progress.update(request.folder, None)
             merge_traces(folder)
+        write_loss_file(dump, side.framework or str(dump.info.get("framework")), folder)
+        return dump
+
+    def _train(self, request: Request, job: Job, cancel: threading.Event) -> Dump:
+        side, folder = self.prepared[request.side], Path(job.out).parent
+        inputs = digest_of_files([*sorted(Path(job.checkpoint).iterdir()), Path(job.batches)])
+        key, started = None if request.fresh else reuse.reuse_key(job, side, inputs), time.time_ns()
+        if key and not self._fresh and (source := reuse.recall(key, job)):
+            self.reused[request.folder] = source
+        else:
+            with self._turn(request) as on_progress:
+                timeout, logs = self.plan.case.timeout, folder / "logs"
+                run_worker(side, folder / JOB_FILE, logs, timeout=timeout, on_progress=on_progress, cancel=cancel)
         dump = open_dump(Path(job.out))
         self.absent_gradients[request.folder] = require_complete(dump, job, self.plan.sides[request.side].model)
-        write_loss_file(dump, side.framework or str(dump.info.get("framework")), folder)
-        if key and not request.fresh:
+        if key:
             reuse.remember(key, job, started)
         return dump
+
+    def _capture(self, request: Request, job: Job, cancel: threading.Event) -> Dump:
+        with self._turn(request) as on_progress:
+            return run_captured(self.plan, job, self.prepared[request.side], on_progress, cancel)
+
+    @contextlib.contextmanager
+    def _turn(self, request: Request) -> Iterator[Callable[[str], None]]:
+        """Wait for the GPUs if the side uses them, and yield the way to report its progress."""
+        self.progress.update(request.folder, "starting")
+        with self._gpu if self.prepared[request.side].device == "cuda" else contextlib.nullcontext():
+            yield functools.partial(self.progress.update, request.folder)
