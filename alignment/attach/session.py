@@ -77,7 +77,9 @@ class Session:
             parameters = MappedTaps(subject, map_for(type(subject.model), self.options.names), self).attach()
         self._parameters += parameters
         subject.prepare(self)
-        patches.wrap(subject.model, "forward")(functools.partial(self._forward, subject, parameters))
+        # Not a hook, since Paddle's pipeline calls `forward` itself. Nor `setattr`, which PaddleFormers overrides.
+        forward = functools.partial(self._forward, subject, parameters, subject.model.forward)
+        vars(subject.model)["forward"] = functools.update_wrapper(forward, subject.model.forward)
 
     def _forward(
         self, subject: Subject, parameters: Parameters, original: Callable[..., Any], *args: Any, **kwargs: Any
