@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import yaml
 
 TP2_SP = {"tp": 2, "sp": True}
+ALLGATHER = {"moe_token_dispatcher_type": "allgather", "megatron_extra_kwargs": {"variable_seq_lengths": False}}
 MODELS: dict[str, dict[str, Any]] = {
     "glm_moe_dsa": {},
     "glm4_moe": {"use_qk_norm": True},
@@ -35,7 +36,8 @@ class Layout(NamedTuple):
     @property
     def name(self) -> str:
         settings = self.parallel | {"recompute": self.recompute} | (self.options or {})
-        words = [key if value is True else f"{key}={value}" for key, value in settings.items() if value]
+        shown = {key: value for key, value in settings.items() if value and not isinstance(value, dict)}
+        words = [key if value is True else f"{key}={value}" for key, value in shown.items()]
         return " ".join([self.model, *words])
 
 
@@ -43,7 +45,7 @@ LAYOUTS = [
     Layout("glm_moe_dsa", {}, recompute=True),
     Layout("glm_moe_dsa", {"dp": 2}),
     Layout("glm_moe_dsa", {"ep": 4}),
-    Layout("glm_moe_dsa", {"ep": 2}, options={"moe_token_dispatcher_type": "allgather"}),
+    Layout("glm_moe_dsa", {"ep": 2}, options=ALLGATHER),
     Layout("glm_moe_dsa", {"ep": 2, "pp": 2}, recompute=True),
     Layout("glm_moe_dsa", TP2_SP),
     Layout("glm_moe_dsa", TP2_SP | {"ep": 2}, recompute=True),
