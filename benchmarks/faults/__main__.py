@@ -50,7 +50,9 @@ def _table(title: str, faults: Sequence[Fault], root: Path, args: argparse.Names
             continue
         findings = result["findings"]
         marks.append((fault, marked := mark(fault, findings)))
-        said = "{phase} `{name}`: {cause}".format(**findings[0]) if findings else result["verdict"]
+        ratios = [note.partition("; ")[2] for note in result["notes"] if "largest ratio" in note]
+        said = "; ".join([result["verdict"], *ratios])
+        said = "{phase} `{name}`: {cause}".format(**findings[0]) if findings else said
         _row(fault.name, *(marked if fault.phase else (marked.found, "", "")), len(findings), said)
     seeded = [marked for fault, marked in marks if fault.phase]
     alarms = [marked.found for fault, marked in marks if not fault.phase]

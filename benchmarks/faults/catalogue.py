@@ -30,7 +30,7 @@ _PAIRS = "rotary: .*interleaved on torch, half-split on paddle"
 _SP = "glm52_tp2_sp"
 _UNSUMMED = "reduction: .*paddle's ranks 0 and 1"
 
-# Misalignments that were reported in public. docs/causes.md cites the reports.
+# Re-creations of misalignments that were reported in public.
 REPORTED = (
     Fault("attention_rope_pairs", "forward", _layer(1, "self_attn"), _PAIRS),
     Fault("indexer_rope_pairs", "forward", _layer(2, "self_attn.indexer"), _PAIRS),
