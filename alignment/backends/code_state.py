@@ -25,6 +25,7 @@ def write_code_list(dump: Path, rank: int) -> None:
         files |= {line[line.index("/") :] for line in maps.read_text().splitlines() if ".so" in line and "/" in line}
     # Our own modules arrive through a link that does not outlive the run.
     package = Path(__file__).parent.parent
+    files |= set(map(str, package.glob("capture/**/*.json")))  # name maps
     files = {file.replace(str(package), str(package.resolve()), 1) for file in files if file.startswith("/")}
     folders = [str(Path(entry).absolute()) for entry in sys.path if Path(entry) != package.parent]
     write_atomic(code_file(dump, rank), json.dumps({"files": sorted(files), "folders": folders}))

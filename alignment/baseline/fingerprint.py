@@ -39,13 +39,14 @@ def group_of(name: str) -> str:
 
 
 def slots(dump: Dump, members: Collection[tuple[str, str]] | None = None) -> dict[Slot, list[Tensor]]:
-    """The dump's tensors by line, in execution order. `members` limits the groups to those kinds and names."""
+    """The dump's tensors by line, in execution order. Groups take the `members`: by default, the first step's."""
     first = min((key.step for key in dump.tensors if key.kind not in SUMMARY_KINDS), default=0)
+    members = {key[2:] for key in dump.tensors if key.step == first} if members is None else members
     lines: dict[Slot, list[Tensor]] = {}
     for key, tensor in dump.tensors.items():
         if key.kind in SUMMARY_KINDS or key.step == first:
             lines.setdefault(Slot(key.step, key.kind, key.name), []).append(tensor)
-        elif key.kind != "weight" and (members is None or (key.kind, key.name) in members):
+        elif key.kind != "weight" and key[2:] in members:
             lines.setdefault(Slot(key.step, key.kind, group_of(key.name)), []).append(tensor)
     return lines
 

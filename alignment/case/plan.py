@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -48,6 +49,11 @@ class Plan:
     @property
     def case(self) -> Case:
         return self.loaded.case
+
+    def wanted(self, name: str) -> Callable[[int, str, str], bool]:
+        """Whether a side was asked for a tensor, by step, kind and name. A command has taps of its own."""
+        side = self.sides[name]
+        return (side.selection if side.backend else dataclasses.replace(side.selection, taps=None)).wants
 
     def write_inputs(self, folder: Path) -> dict[str, str]:
         """Write the checkpoint views and batches. Returns the checkpoint tensors that are skipped, with reasons."""

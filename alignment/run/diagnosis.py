@@ -22,6 +22,7 @@ _FAINT_LIMIT = LIFTED_LIMIT / 100
 # A step moves a weight by a hundredth or less, which dilutes the step's error as much. So an isolated update is always
 # held to the faint limit, and one that differs this much in the free runs is worth isolating.
 _SUSPECT_UPDATE = LIFTED_LIMIT / 10
+_TOO_NOISY = 0.25
 
 
 @dataclass
@@ -146,6 +147,11 @@ class Diagnostician:
             f"each tensor was bounded by its noise against a lifted run; the largest ratio between the sides' "
             f"noises is {judged.largest_ratio:.1f}"
         )
+        if noisy := sorted({row.key.name for row in judged.native if row.limit > _TOO_NOISY and not row.problem}):
+            diagnosis.untested.append(
+                f"rounding alone may move {noisy[0]} and {len(noisy) - 1:,} more by over {_TOO_NOISY:.0%}, "
+                "so only their logic is well tested"
+            )
         if later:
             diagnosis.untested.append(f"native rounding was measured in {span(steps)}; other steps were judged lifted")
 

@@ -24,7 +24,7 @@ def freeze(outcome: Outcome, *, native: bool = False, tensors: bool = False) -> 
         state[name] = {"backend": side.backend, "device": side.device, **versions}
     (reference, first), (other, second) = outcome.lifted.items()
     lines = lines_of(first)
-    drift = measure_drift(lines, second, plan.sides[other].selection.wants)
+    drift = measure_drift(lines, second, plan.wanted(other))
     sides = {reference: lines, other: lines_of(second) if drift.moved else lines}
     store, what, steps = Store.beside(plan.loaded.path), identity(plan), plan.case.train.steps
     baseline = Baseline(what, steps, sides, state)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .catalogue import BY_NAME, GROUPS, Fault, clean
-from .scoring import mark, run
+from .scoring import mark, run, shows_in_bfloat16
 
 
 def _arguments() -> argparse.Namespace:
@@ -38,7 +38,7 @@ def _table(title: str, faults: Sequence[Fault], root: Path, args: argparse.Names
     print(f"\n## {title}, {args.precision}\n")
     _row("Fault", "Found", "Located", "Cause", "Findings", "The first says")
     _row(*["---"] * 6)
-    marks, errors = [], 0
+    marks, errors, coarse = [], 0, 0
     for fault in faults:
         out = root / f"{fault.name}_{args.precision}"
         result = run([fault], out, args.precision)
@@ -50,6 +50,7 @@ def _table(title: str, faults: Sequence[Fault], root: Path, args: argparse.Names
             continue
         findings = result["findings"]
         marks.append((fault, marked := mark(fault, findings)))
+        coarse += any(map(shows_in_bfloat16, findings))
         ratios = [note.partition("; ")[2] for note in result["notes"] if "largest ratio" in note]
         said = "; ".join([result["verdict"], *ratios])
         said = "{phase} `{name}`: {cause}".format(**findings[0]) if findings else said
@@ -61,6 +62,7 @@ def _table(title: str, faults: Sequence[Fault], root: Path, args: argparse.Names
         found, located = (sum(getattr(marked, name) for marked in seeded) for name in ("found", "located"))
         named = ", ".join(f"{causes.count(word)} {word}" for word in ("right", "unknown", "wrong"))
         print(f"\nOf {len(seeded)}: {found} found, {located} located; causes: {named}.")
+        print(f"Large enough to show in bf16 tensors alone: {coarse}.")
     if alarms:
         print(f"\nFalse alarms: {sum(alarms)} of {len(alarms)}.")
     if errors:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from .catalogue import Fault
 
 Finding = dict[str, Any]
+BFLOAT16_LIMIT = 2e-2  # that of `align diff`
 
 
 class Mark(NamedTuple):
@@ -34,6 +35,12 @@ def run(faults: Sequence[Fault], out: Path, precision: str = "lifted") -> dict[s
     command += [word for each in sets for word in ("--set", each)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     return json.loads(done.stdout) if done.stdout else {"verdict": "error", "error": done.stderr, "findings": []}
+
+
+def shows_in_bfloat16(finding: Finding) -> bool:
+    """Whether an isolated bf16 run would show it with no lifted one: it is no matter of distance, or a large one."""
+    errors = [float(finding[name]) for name in ("rel_l2", "rel_max") if finding[name] is not None]
+    return not errors or finding["kind"] == "choice" or not max(errors) <= BFLOAT16_LIMIT
 
 
 def belongs(finding: Finding, fault: Fault) -> bool:

@@ -47,8 +47,11 @@ def _check_receipt(receipt: Receipt) -> Iterator[str]:
 
 def _check_side(name: str, side: Side, entries: dict[str, Entry], sources: dict[str, Source]) -> Iterator[str]:
     packages = side.info.get("packages")
-    if not packages or side.backend not in BACKENDS:
+    if not packages:
         yield f"side {name} did not record what it imported"
+        return
+    if side.backend not in BACKENDS:
+        yield f"side {name} is a command, whose own code has no pin"
         return
     framework = BACKENDS[side.backend].framework
     released = Environment(framework).released_versions()
