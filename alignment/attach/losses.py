@@ -30,13 +30,16 @@ class Losses:
             self._session.note("cross-entropy was called more than once a microbatch; `loss` is that of the first call")
         if reduction == "none":
             result = self._recorder.tap("output", result, site)
+            if self._recorder.wants("output_grad", site.name):
+                # An ignored token's loss is 0 and passes no gradient on, whether or not the trainer masks it again.
+                result = result * self._mask(labels, ignored, result)
             return result if suffix else self.main(result, labels, ignored)
         self._recorder.observe("output", per_token, site)
-        if suffix or not self._recorder.wants("output_grad", site.name):
-            return result if suffix else self.main(per_token, labels, ignored, result, reduction)
-        # The library has reduced the loss itself, so the gradient that each token gets is the mask.
-        counted = self._adapter.restore(self._values(labels) != ignored, per_token.reshape(labels.shape))
-        self._recorder.observe("output_grad", counted, site)
+        if suffix:
+            return result
+        if self._recorder.wants("output_grad", site.name):
+            # The library has reduced the loss itself, so the gradient that each token gets is the mask.
+            self._recorder.observe("output_grad", self._mask(labels, ignored, per_token), site)
         return self.main(per_token, labels, ignored, result, reduction)
 
     def main(self, per_token: Any, labels: Any, ignored: int, reduced: Any = None, reduction: str = "none") -> Any:
@@ -70,6 +73,9 @@ class Losses:
     def _values(self, tensor: Any) -> np.ndarray:
         return decode(*self._adapter.export(tensor))
 
+    def _mask(self, labels: Any, ignored: int, like: Any) -> Any:
+        return self._adapter.restore((self._values(labels) != ignored).reshape(like.shape), like)
+
     def _by_row(self, labels: Any) -> Layout:
         """Losses often come flat, or with a last axis of 1."""
         rows = self._session.rows or tuple(labels.shape[:2])
@@ -78,7 +84,7 @@ class Losses:
         return Layout(lambda array: array.reshape(rows), sequence_axes=BATCH_FIRST.sequence_axes)
 
     def _measure_scale(self, loss: Any, divisor: int) -> Any:
-        """Earlier pipeline stages never see the loss, so where they share a dump no stage rescales."""
+        """Earlier pipeline stages never see the loss, so in a pipeline no stage rescales."""
         if not self._recorder.active:
             return loss
         micro, session = self._recorder.micro, self._session

@@ -77,6 +77,16 @@ def follow_paddle() -> None:
     wrap(ParallelCrossEntropy, "forward")(_parallel_cross_entropy)
 
 
+@patch
+def lift_learning_rate() -> None:
+    """An optimizer keeps its rate in the dtype that the weights had when it was made, which was before the lift."""
+
+    @wrap(paddle.optimizer.Optimizer, "_create_global_learning_rate")
+    def create(original: Callable[..., None], optimizer: Any) -> None:
+        optimizer._dtype = paddle.float64
+        original(optimizer)
+
+
 def _session_for(logits: paddle.Tensor, labels: paddle.Tensor) -> Session | None:
     session = follower.training()
     if session is None or not isinstance(session.subject, PaddleSubject) or labels.is_floating_point():
@@ -151,6 +161,7 @@ class PaddleSubject(Subject):
         """Only now, because Paddle's loaders have no float64."""
         from alignment.backends.paddleformers.library import lift_loaded
 
+        lift_learning_rate()
         if self._is_known_class:
             lift_loaded(self.model)
         else:
@@ -177,7 +188,7 @@ class PaddleSubject(Subject):
         names = {}
         for staged, single in getattr(self.model, "_pp_to_single_mapping", {}).items():
             names[staged] = single
-            while "." in staged and staged.rpartition(".")[2] == single.rpartition(".")[2]:
+            while "." in staged and "." in single and staged.rpartition(".")[2] == single.rpartition(".")[2]:
                 staged, single = staged.rpartition(".")[0], single.rpartition(".")[0]
                 names[staged] = single
         return names
@@ -208,7 +219,12 @@ class PaddleSubject(Subject):
 
     def optimizer_settings(self, optimizer: Any) -> dict[str, Any]:
         inner = _innermost(optimizer)
-        names = {"weight_decay": "_weight_decay", "adam_beta1": "_beta1", "adam_beta2": "_beta2", "adam_eps": "_epsilon"}
+        names = {
+            "weight_decay": "_weight_decay",
+            "adam_beta1": "_beta1",
+            "adam_beta2": "_beta2",
+            "adam_eps": "_epsilon",
+        }
         found = {name: getattr(inner, attribute, None) for name, attribute in names.items()}
         found["clip_grad"] = getattr(inner._grad_clip, "clip_norm", None) if inner._grad_clip else 0.0
         return {"lr": inner.get_lr(), **{name: each for name, each in found.items() if isinstance(each, int | float)}}

@@ -20,7 +20,15 @@ from alignment.dump.writer import DumpWriter, Label
 class PausingRecorder(Recorder):
     """Taps stay on the model through evaluation and after the last step, when nothing is to be recorded."""
 
-    paused = True
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.paused = True
+        self._offered: set[str] = set()
+
+    def unreached(self) -> list[str]:
+        """The taps that never ran, though the module around them did. Another pipeline stage's are not among them."""
+        names = self.selection.tap_by_name.keys() - self._offered
+        return sorted(name for name in names if name.rpartition(".")[0] in self._offered)
 
     @property
     def active(self) -> bool:
@@ -29,7 +37,12 @@ class PausingRecorder(Recorder):
     def wants(self, kind: str, name: str) -> bool:
         return not self.paused and super().wants(kind, name)
 
+    def tap(self, kind: str, tensor: Any, *sites: Site) -> Any:
+        self._offered.update(site.name for site in sites)
+        return super().tap(kind, tensor, *sites)
+
     def observe(self, kind: str, tensor: Any, *sites: Site) -> Any:
+        self._offered.update(site.name for site in sites)
         return tensor if self.paused else super().observe(kind, tensor, *sites)
 
     def scalar(self, kind: str, name: str, value: float, dtype: str, *, micro: int | None = None) -> float:
@@ -91,6 +104,8 @@ class PieceReference(Reference):
         self.pinned = 0
 
     def overwrite(self, native: np.ndarray, key: Key, layout: Layout) -> bool:
-        found = super().overwrite(native, _of_rank(key, self._prefix), Layout(layout.select) if self._prefix else layout)
+        found = super().overwrite(
+            native, _of_rank(key, self._prefix), Layout(layout.select) if self._prefix else layout
+        )
         self.pinned += found
         return found

@@ -174,6 +174,10 @@ class Session:
             self.abandon()
             raise
         self.done = self.recorder.paused = True
+        if unreached := self.recorder.unreached():
+            self.note(
+                f"{len(unreached)} taps were left out, since their modules never ran; the first is {unreached[0]}"
+            )
         if options.pad_multiple and "accuracy.padding" not in patches.applied():
             self.note("the padding multiple was not applied: only ms-swift's padding is patched")
         info = {
@@ -187,7 +191,9 @@ class Session:
             "patches": patches.applied(),
             "notes": list(self._notes),
         }
-        self.recorder.writer.finish(info, {self._prefix + name: each for name, each in self.settings.items()}, into=into)
+        self.recorder.writer.finish(
+            info, {self._prefix + name: each for name, each in self.settings.items()}, into=into
+        )
 
     def abandon(self) -> None:
         self.done = self.recorder.paused = True
@@ -202,4 +208,6 @@ class Session:
         if (wanted := max(options.last_step or 0, *options.steps or (0,))) > steps:
             raise AlignError(f"step {wanted} was asked for, but training ended after step {steps}")
         if self._reference and not self._reference.pinned:
-            raise AlignError(f"{options.isolate}: has no tensor of this run's names and shapes, so nothing was isolated")
+            raise AlignError(
+                f"{options.isolate}: has no tensor of this run's names and shapes, so nothing was isolated"
+            )

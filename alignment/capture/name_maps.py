@@ -13,7 +13,12 @@ from alignment.files import read_json_object
 
 FORMAT, VERSION = "align-names", 1
 # Each is used for models that derive from a class of this package. The first that fits counts.
-BUNDLED = {"paddlefleet": "paddlefleet", "megatron": "megatron", "huggingface": "transformers|paddleformers"}
+BUNDLED = {
+    "paddlefleet": "paddlefleet",
+    "paddleformers": "paddleformers",
+    "megatron": "megatron",
+    "huggingface": "transformers",
+}
 _FOLDER = Path(__file__).with_name("names")
 _PATTERNS = ("transposed", "inputs", "outputs")
 _KEYS = ("format", "version", "about", "rename", "fused", "fused_by_group", "sequence_first", *_PATTERNS)
@@ -53,7 +58,7 @@ class NameMap:
 def map_for(model_class: type, chosen: Sequence[str]) -> NameMap:
     """The bundled map that fits the model, unless one is chosen; then the chosen maps in their order."""
     packages = [base.__module__.partition(".")[0] for base in model_class.__mro__]
-    fitting = [name for name, pattern in BUNDLED.items() if any(re.fullmatch(pattern, each) for each in packages)]
+    fitting = [name for name, package in BUNDLED.items() if package in packages]
     result = NameMap()
     for name in chosen if BUNDLED.keys() & set(chosen) else [*fitting[:1], *chosen]:
         result = result.then(load_map(name))

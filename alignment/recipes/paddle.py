@@ -38,12 +38,13 @@ def resolve(recipe: Recipe, layout: Layout, world_size: int) -> Settings:
     steps = recipe.get("max_steps", int)
     # `random_shuffle` belongs to the command's data sets. A script on the bare Trainer has it only if it says so.
     shuffles = ["random_shuffle"] * (is_for_cli(recipe) or "random_shuffle" in recipe.given) + ["dataloader_shuffle"]
+    shuffled = [recipe.get(key, bool) for key in shuffles]
     tuning = recipe.get("fine_tuning", str).lower()
     settings |= {
         "tuning": Value("lora" if tuning == "lora" and is_for_cli(recipe) else "full", recipe.source("fine_tuning")),
         "precision": _precision(recipe),
         "steps": Value(steps if steps > 0 else None, recipe.source("max_steps")),
-        "shuffle": Value(any([recipe.get(key, bool) for key in shuffles]), recipe.source(*shuffles)),
+        "shuffle": Value(any(shuffled), recipe.source(*shuffles)),
         "padding": _padding(recipe, layout),
         "mtp_layers": _mtp_layers(recipe),
         "optimizer": recipe.value("optim", str),

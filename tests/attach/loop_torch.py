@@ -1,0 +1,49 @@
+"""A small training loop as a user might write it. loop_paddle.py computes the same. Arguments switch on mishaps."""
+
+import os
+import signal
+import sys
+
+import numpy as np
+import torch
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.mix, self.head = nn.Embedding(11, 6), nn.Linear(6, 6), nn.Linear(6, 11)
+        for seed, parameter in enumerate(self.parameters()):
+            parameter.data.copy_(torch.from_numpy(np.random.default_rng(seed).normal(size=parameter.shape).astype("f")))
+
+    def forward(self, input_ids):
+        hidden = self.mix(self.embed(input_ids)).tanh()
+        return self.head(self.mix(hidden * (1.5 if "fault" in sys.argv else 1)).tanh())
+
+
+def train(model, record=lambda name, tensor: tensor):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.125)
+    rows = torch.from_numpy(np.random.default_rng(0).integers(11, size=(6, 2, 5)))
+    for step in range(3):
+        for ids in rows[2 * step : 2 * step + 2]:
+            labels = torch.cat([ids[:, 1:], torch.full((2, 1), -100)], dim=1)
+            logits = record("logits", model(ids))
+            (nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()) / 2).backward()
+        if step == 1 and "killed" in sys.argv:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if step == 1 and "unfinished" in sys.argv:
+            return
+        if "clipped" in sys.argv:
+            nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        if "idle" not in sys.argv:
+            optimizer.step()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            nn.functional.cross_entropy(model(rows[0]).flatten(0, 1), rows[0].flatten())
+
+
+if __name__ == "__main__":
+    train(Model().bfloat16() if "bf16" in sys.argv else Model())
+    if "raises" in sys.argv:
+        raise RuntimeError("the disk is full")
+    sys.exit(3 if "fails" in sys.argv else 0)
