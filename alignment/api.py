@@ -79,7 +79,7 @@ def capture_model(
 
 
 def _texts(values: Iterable[PathLike]) -> tuple[str, ...]:
-    return tuple(map(os.fspath, [values] if isinstance(values, str | os.PathLike) else values))
+    return tuple(os.fspath(each) for each in ([values] if isinstance(values, str | os.PathLike) else values))
 
 
 def assert_aligned(a: PathLike, b: PathLike, *, gate: Literal["rounding", "bitwise"] = "rounding") -> Result:

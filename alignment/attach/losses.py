@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from alignment.capture.sites import BATCH_FIRST, Layout, Site
+from alignment.capture.sites import Layout, Site
 from alignment.dump.dtypes import decode
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Losses:
         rows = self._session.rows or tuple(labels.shape[:2])
         if len(rows) != 2 or math.prod(rows) != math.prod(labels.shape):
             return Layout()
-        return Layout(lambda array: array.reshape(rows), sequence_axes=BATCH_FIRST.sequence_axes)
+        return Layout(lambda array: array.reshape(rows), sequence_axes=(1,))
 
     def _measure_scale(self, loss: Any, divisor: int) -> Any:
         """Earlier pipeline stages never see the loss, so in a pipeline no stage rescales."""

@@ -58,7 +58,7 @@ def subject_of(model: paddle.nn.Layer, *, mapped: bool) -> Subject:
     return PaddleSubject(model, mapped=mapped)
 
 
-def _descendants(kind: type) -> Iterator[type]:
+def _descendants(kind: Any) -> Iterator[type]:
     yield kind
     for each in kind.__subclasses__():
         yield from _descendants(each)

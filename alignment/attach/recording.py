@@ -91,7 +91,7 @@ class PieceWriter(DumpWriter):
 
     prefix = ""
 
-    def _write(self, label: Label, *content: Any) -> None:  # type: ignore[override]
+    def _write(self, label: Label, *content: Any) -> None:
         owner = label.owner and self.prefix + label.owner
         apart = dataclasses.replace(label, key=_of_rank(label.key, self.prefix), place=None, owner=owner)
         super()._write(apart if self.prefix else label, *content)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,8 +43,9 @@ class NameMap:
     def then(self, other: NameMap) -> NameMap:
         """This map, followed by another whose settings win."""
         settings = {name: value for name, value in vars(other).items() if value is not None}
-        lists = {"rename": self.rename + other.rename, "fused": self.fused | other.fused}
-        return NameMap(**vars(self) | settings | lists | {"fused_by_group": self.fused_by_group | other.fused_by_group})
+        settings["rename"], settings["fused"] = self.rename + other.rename, self.fused | other.fused
+        settings["fused_by_group"] = self.fused_by_group | other.fused_by_group
+        return replace(self, **settings)
 
     def renames_for(self, names: Collection[str]) -> list[tuple[str, str]]:
         """The patterns and replacements that apply to a model with these names."""
