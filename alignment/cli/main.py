@@ -13,7 +13,8 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 from alignment import __version__
 from alignment.errors import AlignError, ExitStatus
@@ -35,7 +36,17 @@ COMMANDS = {
 }
 
 
+def _path(text: str) -> Path:
+    if not text:  # as from an unset shell variable; Path would read it as the working folder
+        raise argparse.ArgumentTypeError("expected a path, found an empty string")
+    return Path(text)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("type", Path, _path)
+
     def error(self, message: str) -> NoReturn:
         raise AlignError(f"{message}\n{self.format_usage().rstrip()}")
 

@@ -160,6 +160,12 @@ def test_bad_flags(write, diff, flag):
     assert (status, flag[0] in result["error"]) == (2, True)
 
 
+def test_unset_shell_variables_do_not_compare_the_working_folder_with_itself(write, cli, monkeypatch):
+    monkeypatch.chdir(write("torch", run()))
+    done = cli("diff", "", "")
+    assert (done.status, "empty string" in done.err) == (2, True)
+
+
 def test_the_saved_result_never_outlives_a_later_failure(write, diff, tmp_path):
     a, out = write("torch", run()), tmp_path / "out"
     assert diff(a, write("paddle", run()), "--out", out)[0] == 0
