@@ -17,6 +17,7 @@ from alignment.launch import slurm, tuning
 from alignment.launch.agents.node import LAUNCHERS
 from alignment.launch.choices import LaunchChoices
 from alignment.launch.containers import runtime_for
+from alignment.launch.hooks import find_hooks
 from alignment.launch.profiles import load_platform
 
 JOB_LOG = "slurm-%j.out"
@@ -34,6 +35,10 @@ def check_job(plan: Plan, choices: LaunchChoices) -> None:
     if options.platform != "auto":
         deterministic = any(side.deterministic_mode for side in plan.sides.values())
         tuning.check(options, load_platform(options.platform), deterministic=deterministic)
+    find_hooks(options.hooks, None)
+    mounts = options.mounts if any(choices.image(plan.case, name) for name in plan.sides) else ()
+    if missing := [path for path in (plan.case.data.path, *mounts) if path and not Path(path).exists()]:
+        raise AlignError(f"{missing[0]}: no such file or folder, and the job needs it")
     sizes = [side.parallel.world_size for side in plan.sides.values()]
     if all(slurm.nodes_used(size, nodes) < nodes for size in sizes):
         ranks = " and ".join(map(str, sizes))
