@@ -8,7 +8,7 @@ from alignment.dump.model import Tensor
 LIFTED_LIMIT = 1e-10
 
 LIMITS = {
-    # Correct implementations agree to about 1e-15, and one stray float32 rounding is 1e-8 or more.
+    # Correct implementations agree to about 1e-13, and one stray float32 rounding is 1e-8 or more.
     "float64": LIFTED_LIMIT,
     # Another order of summation leaves 1e-6 to 1e-5 after a few layers; one stray float16 rounding is 2e-4.
     "float32": 5e-5,

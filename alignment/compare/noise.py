@@ -18,7 +18,7 @@ from alignment.result import Row
 # Two honest roundings of one truth are at most the sum of their noises apart. This allows for the differing scales.
 SLACK = 1.5
 # A side loses precision where its noise is this many times the other's, and this many roundings of the dtype.
-# That is four bits. docs/diagnosis.md gives the largest ratio that correct sides reach.
+# That is four bits. docs/causes.md gives the largest ratio that correct sides reach.
 LOSS_RATIO = 16.0
 
 
