@@ -29,6 +29,7 @@ _CROSS_ENTROPY = inspect.signature(paddle.nn.functional.cross_entropy)
 
 def search(options: CaptureOptions) -> None:
     """Called as soon as a captured command's process has imported paddle."""
+    follow_paddle()  # now, before the trainer binds any of these functions to a name of its own
     finder, call = follower.Search(options, subject_of), paddle.nn.Layer.__call__
 
     def is_found(layer: paddle.nn.Layer) -> bool:
@@ -53,6 +54,7 @@ def search(options: CaptureOptions) -> None:
 def subject_of(model: paddle.nn.Layer, *, mapped: bool) -> Subject:
     """Parallel wrappers are no part of a model's names."""
     follow_paddle()
+    follow_optimizers()
     while isinstance(inner := getattr(model, "_layers", None), paddle.nn.Layer):
         model = inner
     return PaddleSubject(model, mapped=mapped)
@@ -65,12 +67,17 @@ def _descendants(kind: Any) -> Iterator[type]:
 
 
 @patch
-def follow_paddle() -> None:
-    """Hear of each loss, backward pass and optimizer step. Paddle's optimizers clip inside their step."""
+def follow_optimizers() -> None:
+    """They clip inside their step. Each has a `step` of its own, so this waits until the trainer's class exists."""
     for kind in {*_descendants(paddle.optimizer.Optimizer), MixPrecisionOptimizer}:
         if "step" in vars(kind):
             wrap(kind, "step")(follower.step)
     wrap(HybridParallelOptimizer, "_step")(follower.step)  # its `step` first sums the gradients over ranks
+
+
+@patch
+def follow_paddle() -> None:
+    """Hear of each loss and backward pass."""
     wrap(paddle.Tensor, "backward")(follower.backward)
     wrap(paddle.autograd, "backward")(follower.backward)
     wrap(paddle.nn.functional, "cross_entropy")(_cross_entropy)

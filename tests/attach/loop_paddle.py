@@ -49,12 +49,13 @@ class Pipeline(PipelineLayer):
 
 def train(model, record=lambda name, tensor: tensor):
     optimizer = paddle.optimizer.SGD(0.125, parameters=model.parameters())
+    cross_entropy = nn.functional.cross_entropy  # looked up before the model is first called
     rows = paddle.to_tensor(np.random.default_rng(0).integers(11, size=(6, 2, 5)))
     for step in range(3):
         for ids in rows[2 * step : 2 * step + 2]:
             labels = paddle.concat([ids[:, 1:], paddle.full([2, 1], -100, "int64")], axis=1)
             logits = record("logits", model(ids))
-            nn.functional.cross_entropy(logits, labels.unsqueeze(-1), reduction="none").sum().backward()
+            cross_entropy(logits, labels.unsqueeze(-1), reduction="none").sum().backward()
         for parameter in model.parameters():
             parameter.grad.detach().scale_(1 / 16)
         optimizer.step()
