@@ -75,6 +75,8 @@ class Architecture:
         if not self.family.indexer or layer >= self.layers:
             return self.family.indexer
         listed = self.config.get("indexer_types") or self.config.get("index_topk_pattern") or ()
+        if not isinstance(listed, list | tuple | str):
+            raise AlignError(f"{self._where}: indexer_types or index_topk_pattern must list layers, found {listed!r}")
         if layer < len(listed):
             return listed[layer] in ("full", "F")
         offset = self.size("index_skip_topk_offset", 0) if "index_skip_topk_offset" in self.config else 2

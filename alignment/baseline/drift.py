@@ -35,7 +35,7 @@ def measure_drift(frozen: Lines, dump: Dump, wanted: Wanted, *, native: bool = F
     """Hold a dump against the lines for the steps that it ran. A tensor that is `wanted` and absent has moved."""
     named = [slot for slot in frozen if slot.kind not in SUMMARY_KINDS and not slot.name.endswith("*")]
     # Groups take only the tensors that the baseline knows, so that a tap added later does not disturb them.
-    current = slots(dump, {(slot.kind, slot.name) for slot in named})
+    current = slots(dump, named)
     members: dict[tuple[str, str], list[str]] = {}
     for slot in named:
         members.setdefault((slot.kind, group_of(slot.name)), []).append(slot.name)

@@ -38,10 +38,14 @@ def group_of(name: str) -> str:
     return f"{layer[1]}.*" if layer else "*"
 
 
-def slots(dump: Dump, members: Collection[tuple[str, str]] | None = None) -> dict[Slot, list[Tensor]]:
-    """The dump's tensors by line, in execution order. Groups take the `members`: by default, the first step's."""
-    first = min((key.step for key in dump.tensors if key.kind not in SUMMARY_KINDS), default=0)
-    members = {key[2:] for key in dump.tensors if key.step == first} if members is None else members
+def slots(dump: Dump, named: Collection[Slot] | None = None) -> dict[Slot, list[Tensor]]:
+    """The dump's tensors by line, in execution order.
+
+    `named` are the tensors with a line of their own, which groups take in other steps: by default, the first step's.
+    """
+    keys = [key for key in (dump.tensors if named is None else named) if key.kind not in SUMMARY_KINDS]
+    first = min((key.step for key in keys), default=0)
+    members = {(key.kind, key.name) for key in keys if key.step == first}
     lines: dict[Slot, list[Tensor]] = {}
     for key, tensor in dump.tensors.items():
         if key.kind in SUMMARY_KINDS or key.step == first:

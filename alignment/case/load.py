@@ -103,7 +103,7 @@ def _anchor_paths(raw: dict[str, Any], base: Path) -> None:
     for places, required in ((always, True), (if_present, False)):
         for section, key in places:
             if isinstance(section, dict) and isinstance(section.get(key), str):
-                path = base / Path(section[key]).expanduser()
+                path = base / os.path.expanduser(section[key])  # noqa: PTH111 (never raises)
                 if required or section[key].startswith(".") or os.path.exists(path):  # noqa: PTH110 (never raises)
                     section[key] = str(path)
 

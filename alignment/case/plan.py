@@ -65,7 +65,10 @@ class Plan:
         train = self.case.train
         vocab = min(side.model.size("vocab_size") for side in self.sides.values())
         shape = (train.steps, train.microbatches, train.micro_batch_size)
-        write_batches(self.case.data, shape, vocab, weights, folder / "batches.npz")
+        try:
+            write_batches(self.case.data, shape, vocab, weights, folder / "batches.npz")
+        except MemoryError:
+            raise AlignError(f"{self.loaded.path}: the batches do not fit in memory; lower data.length") from None
         return skipped
 
     def job(self, name: str, inputs: Path, out: Path, device: str) -> Job:

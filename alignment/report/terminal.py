@@ -76,7 +76,10 @@ def _details(finding: Finding) -> Iterator[str]:
     label = max([6, *map(len, finding.native)])
     width = max([0, *map(len, finding.native.values())])
     for side, native in finding.native.items():
-        status = _BASELINE_WORDS.get(finding.baseline.get(side, ""), "at fault" * (side in finding.sides_at_fault))
+        status = _BASELINE_WORDS.get(finding.baseline.get(side, ""), "")
+        # A side that loses precision is at fault although its lifted run matches the baseline.
+        if side in finding.sides_at_fault and finding.baseline.get(side, "matches") == "matches":
+            status = "at fault"
         yield f"  {side:{label}}  {native:{width}}  {status}".rstrip()
     if finding.tensor and (finding.tensor != finding.name or finding.kind != "output"):
         micro = "" if finding.micro is None else f", microbatch {finding.micro}"

@@ -9,10 +9,6 @@ from alignment.case.schema import KnownDivergence, Waiver
 from alignment.result import Finding, Row
 
 
-def _covers(pattern: str, finding: Finding) -> bool:
-    return fnmatchcase(finding.name, pattern) or fnmatchcase(finding.tensor, pattern)
-
-
 class Acceptance:
     def __init__(self, waivers: Sequence[Waiver], known: Sequence[KnownDivergence]) -> None:
         self._waivers, self._known = waivers, known
@@ -37,7 +33,8 @@ class Acceptance:
                     self._waived.setdefault(waiver, finding)
 
     def known(self, finding: Finding) -> KnownDivergence | None:
-        return next((k for k in self._known if _covers(k.name, finding) and k.phase in (None, finding.phase)), None)
+        named = (known for known in self._known if fnmatchcase(finding.name, known.name))
+        return next((known for known in named if known.phase in (None, finding.phase)), None)
 
     def sort(self, findings: Sequence[Finding]) -> tuple[list[Finding], list[Finding]]:
         """The findings that fail the run, and those that the case accepts."""

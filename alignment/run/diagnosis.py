@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from alignment.compare.findings import failing, first_divergence, origins, unequal_bits
 from alignment.compare.judge import LIFTED_LIMIT, judge, verdict_of
 from alignment.compare.noise import Measured, arbitrate, nearer_truth
+from alignment.compare.origins import hides_faults
 from alignment.dump.keys import PHASES, SUMMARY_KINDS, Key
 from alignment.dump.model import Dump
 from alignment.errors import AlignError
@@ -58,10 +59,10 @@ class Diagnostician:
         elif self._wants_bits(diagnosis):
             reference, isolated = self._isolate(lifted[first], self._first_steps(), "bits")
             diagnosis.findings += self._unequal_bits(reference, isolated, judge(reference, isolated))
-        # Findings from different runs of the same module are one fault.
-        unique: dict[str, Finding] = {}
+        # Findings from different runs of the same module are one fault, but a known one does not stand for another.
+        unique: dict[tuple[str, bool], Finding] = {}
         for finding in diagnosis.findings:
-            unique.setdefault(finding.name, finding)
+            unique.setdefault((finding.name, self._acceptance.known(finding) is None), finding)
         diagnosis.findings = sorted(unique.values(), key=lambda f: (f.step, PHASES.index(f.phase)))
         return diagnosis
 
@@ -73,6 +74,7 @@ class Diagnostician:
         if differing := failing(rows):
             step = differing[0].key.step
             self._find_origins(reference, other, steps if step in steps else [*range(1, step + 1)][-2:], diagnosis)
+            self._refuse_to_accept(reference, other, differing, diagnosis)
         elif any(row.key.kind == "updated" and row.key.step in steps and row.error > _SUSPECT_UPDATE for row in rows):
             pair = self._isolate(reference, steps, "isolated")
             isolated = self._judge_isolated(pair, LIFTED_LIMIT)
@@ -94,13 +96,21 @@ class Diagnostician:
         for limit in (LIFTED_LIMIT, _FAINT_LIMIT):
             isolated = self._judge_isolated(pair, limit)
             diagnosis.findings += origins(*pair, isolated, self._sides)
-            if diagnosis.findings or any(row.status == "waived" for row in isolated):
+            if diagnosis.findings or _waivers_explain(isolated, diagnosis.rows):
                 break
         else:
             diagnosis.notes.append("from identical inputs no module differs: the error builds up, or comes and goes")
             diagnosis.findings = first_divergence(reference, other, diagnosis.rows, self._sides)
         if steps[-1] < self._reference.recipe.steps:
             diagnosis.untested.append(f"isolation covered {span(steps)}; a fault that starts later is not named")
+
+    def _refuse_to_accept(self, reference: Dump, other: Dump, free: list[Row], diagnosis: Diagnosis) -> None:
+        """Where the case would accept every finding, a row of the free runs that may hide others still fails."""
+        waived_only = not diagnosis.findings  # a known divergence may be a cut graph, but no waiver is
+        blinding = [row for row in free if hides_faults(reference, row) or (waived_only and row.status == "missing")]
+        if blinding and all(self._acceptance.known(finding) and finding.isolated for finding in diagnosis.findings):
+            diagnosis.findings[:0] = first_divergence(reference, other, blinding, self._sides)[:1]
+            diagnosis.notes.append(f"no waiver or known divergence covers {blinding[0].key}: {blinding[0].detail}")
 
     def _judge_isolated(self, pair: Pair, limit: float) -> list[Row]:
         rows = judge(*pair, lambda tensor, _: _FAINT_LIMIT if tensor.key.kind == "updated" else limit)
@@ -135,6 +145,7 @@ class Diagnostician:
         broken = [row for row in free if row.problem == "nonfinite" or row.status == "missing"]
         if broken and not diagnosis.findings:
             diagnosis.findings = first_divergence(reference, other, broken, self._sides)
+        self._refuse_to_accept(reference, other, broken, diagnosis)
         wrong = {row.key: row for row in (*failing(judged.logic), *broken)}
         later = [row for row in diagnosis.rows if row.key.step not in steps]
         diagnosis.rows = [wrong.get(row.key, row) for row in (*judged.native, *later)]
@@ -188,6 +199,12 @@ class Diagnostician:
         reference = self._captured(reference, steps, lifted=True)
         request = dataclasses.replace(self._request(self._sides[1], label, reference, steps), lifted=True)
         return only_steps(reference, steps), only_steps(self._runner.run(request)[0], steps)
+
+
+def _waivers_explain(isolated: list[Row], free: list[Row]) -> bool:
+    """What follows a waived tensor inherits its difference. No tensor is computed from a loss's value but a loss."""
+    waived = {row.key.kind for row in isolated if row.status == "waived"}
+    return bool(waived) and (waived != {"loss"} or all(row.key.kind == "loss" for row in failing(free)))
 
 
 def _key(finding: Finding) -> Key:

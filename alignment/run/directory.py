@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import shutil
 import time
 import uuid
@@ -17,6 +18,8 @@ from alignment.result import REPORT_FILE, RESULT_FILE, ROWS_FILE, RUN_MARK
 DEFAULT_ROOT = Path("runs")
 INPUTS = "inputs"
 JOB_FILE = "job.json"
+_OWN_NAMES = (INPUTS, RESULT_FILE, ROWS_FILE, REPORT_FILE)
+_STAMP = re.compile(r"\d{8}-\d{6}\.\d{3}-[0-9a-f]{4}")
 
 
 def _stamp() -> str:
@@ -46,7 +49,7 @@ def run_directory(case: str, out: Path | None = None, root: Path = DEFAULT_ROOT)
     with lock:
         if (directory / RUN_MARK).exists():
             _set_aside_earlier_run(directory)
-        elif taken := [name for name in (INPUTS, RESULT_FILE, REPORT_FILE) if (directory / name).exists()]:
+        elif taken := [name for name in _OWN_NAMES if (directory / name).exists()]:
             raise AlignError(f"{directory}: already holds {taken[0]}, which is not from a run; choose another --out")
         (directory / RUN_MARK).touch()
         if out is None:
@@ -57,7 +60,7 @@ def run_directory(case: str, out: Path | None = None, root: Path = DEFAULT_ROOT)
 
 
 def _set_aside_earlier_run(directory: Path) -> None:
-    ours = [directory / name for name in (RESULT_FILE, ROWS_FILE, REPORT_FILE, INPUTS)]
+    ours = [directory / name for name in _OWN_NAMES]
     earlier = directory / ".earlier" / _stamp()
     for path in [*filter(Path.exists, ours), *side_folders(directory)]:
         earlier.mkdir(parents=True, exist_ok=True)
@@ -83,7 +86,9 @@ def prune(root: Path, keep: int, *, dumps_only: bool = False, dry_run: bool = Fa
         for directory in [mark.parent for mark in marks if not mark.parent.is_symlink()][keep:]:
             with contextlib.suppress(Timeout), _lock(directory):
                 if not dry_run:
-                    (drop_dumps if dumps_only else shutil.rmtree)(directory)
+                    # A folder that the user named with --out may hold files of their own.
+                    whole = not dumps_only and _STAMP.fullmatch(directory.name)
+                    (shutil.rmtree if whole else drop_dumps)(directory)
                 yield directory
         if (case / "latest").is_symlink() and not (case / "latest").exists():
             (case / "latest").unlink()

@@ -34,7 +34,10 @@ def reuse_key(job: Job, side: PreparedSide, inputs: str) -> str | None:
     reference = job.reference and digest_of_files(sorted(Path(job.reference).glob("rank*.index.jsonl")))
     placeless = dataclasses.replace(job, run="", checkpoint="", batches="", out="", reference=reference)
     inherited = {name: value for name, value in os.environ.items() if not _VOLATILE.fullmatch(name)}
-    facts = [placeless.to_json(), inputs, str(side.python), side.recorded, inherited, platform.uname()[:5]]
+    # Not the recorded values: in those, any two that look secret are alike.
+    settings = side.environment.relevant().items()
+    given = {name: each.value and each.value.replace(str(side.run_dir), "$RUN_DIR") for name, each in settings}
+    facts = [placeless.to_json(), inputs, str(side.python), given, inherited, platform.uname()[:5]]
     return xxhash.xxh3_128_hexdigest(json.dumps([*facts, str(locations.PACKAGE)], sort_keys=True).encode())
 
 

@@ -112,6 +112,8 @@ class Runner:
             raise AlignError("cancelled")
         job, side = self._job(request), self.prepared[request.side]
         folder = Path(job.out).parent
+        if Path(job.out).exists():
+            raise AlignError(f"{job.out}: already exists, and is not from a run; choose another --out")
         write_atomic(folder / JOB_FILE, job.to_json())
         try:
             dump = self._train(request, job, cancel) if job.backend else self._capture(request, job, cancel)
@@ -133,7 +135,7 @@ class Runner:
                 run_worker(side, folder / JOB_FILE, logs, timeout=timeout, on_progress=on_progress, cancel=cancel)
         dump = open_dump(Path(job.out))
         self.absent_gradients[request.folder] = require_complete(dump, job, self.plan.sides[request.side].model)
-        if key:
+        if key and request.folder not in self.reused:
             reuse.remember(key, job, started)
         return dump
 

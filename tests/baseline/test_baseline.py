@@ -67,6 +67,14 @@ def test_a_tensor_that_has_gone_is_drift_unless_it_was_filtered_out():
     assert (drift.moved, drift.unchecked) == ({}, 2)
 
 
+def test_capturing_from_another_step_disturbs_no_baseline():
+    whole = sample()
+    later = sample({key: None for key in whole.tensors if key.step == 1 and key.kind != "loss"})
+    assert not measure_drift(lines_of(later), whole, everything).moved
+    drift = measure_drift(lines_of(whole), later, lambda step, kind, name: step == 2 or kind == "loss")
+    assert not drift.moved and Slot(2, "output", "model.layers.0.*") in drift.lines
+
+
 def test_a_tap_added_later_disturbs_no_baseline():
     added = {Key(step, 0, "output", "model.layers.0.new"): np.ones(3) for step in (1, 2)}
     drift = measure_drift(lines_of(sample()), sample(added), everything)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import pytest
 
@@ -12,11 +13,15 @@ from alignment.case.schema import Waiver
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump
 from alignment.errors import AlignError
-from alignment.result import Row
+from alignment.launch.prepare import LaunchChoices
+from alignment.report.terminal import render
+from alignment.result import Finding, Result, Row
 from alignment.run import reuse
 from alignment.run.acceptance import Acceptance
 from alignment.run.completeness import expected_keys, require_complete
 from alignment.run.directory import prune, run_directory
+from alignment.run.progress import Progress
+from alignment.run.runner import Request, Runner
 
 LOSS = Key(1, None, "loss", "loss")
 
@@ -93,3 +98,64 @@ def test_pruning_spares_the_newest_runs_those_in_progress_and_other_folders(tmp_
                 runs.append(directory)
         assert sorted(prune(tmp_path, keep=1)) == runs[:2]
     assert {path.name for path in (tmp_path / "case").iterdir()} == {"notes", "latest", running.name, runs[2].name}
+
+
+def test_pruning_spares_the_users_files_in_a_folder_named_with_out(tmp_path):
+    with run_directory("case", tmp_path / "work/mine") as directory:
+        (directory / "left/dump").mkdir(parents=True)
+        for name in ("notes.txt", "left/job.json"):
+            (directory / name).touch()
+    assert list(prune(tmp_path, keep=0)) == [directory]
+    assert (directory / "notes.txt").exists() and not (directory / "left/dump").exists()
+
+
+@pytest.fixture
+def runner_of(monkeypatch):
+    """Runners that start no worker, and so need no framework and no hook to check for one."""
+    monkeypatch.setattr("alignment.launch.prepare.find_hooks", lambda *_: {})
+    keys = (f"python={sys.executable}", "device=cpu")
+    sets = ["train.steps=1", *(f"sides.{side}.{key}" for side in ("torch", "paddle") for key in keys)]
+
+    def make(directory, *overrides):
+        plan = make_plan(load_case("glm52", [*sets, *overrides]))
+        return Runner(plan, directory, LaunchChoices(), Progress("case"), fresh=False)
+
+    return make
+
+
+def test_the_users_own_dump_in_the_run_directory_is_left_alone(tmp_path, runner_of):
+    (tmp_path / "paddle/dump").mkdir(parents=True)
+    (tmp_path / "paddle/dump/mine").touch()
+    with pytest.raises(AlignError, match="not from a run"):
+        runner_of(tmp_path).run(Request("paddle"))
+    assert [path.name for path in (tmp_path / "paddle").rglob("*")] == ["dump", "mine"]
+
+
+def test_a_variable_that_looks_secret_still_ends_reuse(tmp_path, runner_of):
+    keys = []
+    for number, value in enumerate(["first-value", "first-value", "other-value"]):
+        runner = runner_of(tmp_path / str(number), f"sides.paddle.env.ROUTER_KEY={value}")
+        assert value not in runner.prepared["paddle"].recorded["ROUTER_KEY"]
+        job = runner.plan.job("paddle", runner.directory, runner.directory, "cpu")
+        keys.append(reuse.reuse_key(job, runner.prepared["paddle"], "inputs"))
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_side_that_loses_precision_is_shown_at_fault_although_its_logic_matches_the_baseline():
+    finding = Finding(step=1, phase="forward", name="m", cause="", native={"a": "x", "b": "y"}, sides_at_fault=["b"])
+    finding.baseline = {"a": "matches", "b": "matches"}
+    text = render(Result(verdict="diverged", findings=[finding]))
+    assert "x  matches the baseline" in text and "y  at fault" in text
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.path=~no_such_user/a.jsonl", "a.jsonl: No such file"),
+        ("model.indexer_types=4", "indexer_types"),
+        (f"data.length={10**17}", "data.length"),
+    ],
+)
+def test_bad_input_is_named(tmp_path, override, message):
+    with pytest.raises(AlignError, match=message):
+        make_plan(load_case("glm52", [override])).write_inputs(tmp_path)

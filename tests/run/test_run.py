@@ -38,6 +38,7 @@ def test_an_unchanged_case_passes_reuses_its_dumps_and_says_so(project, cli):
     assert "MTP was off" in result["untested"]
     losses = json.loads((project / "runs/small/latest/left/loss.json").read_text())
     assert losses["steps"] == list(range(1, 8)) and (project / "runs/small/latest/report.html").exists()
+    assert all(side["reused"] for side in cli("run", "small", "--json").json["sides"].values())
 
 
 def test_faults_on_both_sides_are_each_named_with_the_side_that_moved(project, cli, patch):
