@@ -90,5 +90,5 @@ def prune(root: Path, keep: int, *, dumps_only: bool = False, dry_run: bool = Fa
                     whole = not dumps_only and _STAMP.fullmatch(directory.name)
                     (shutil.rmtree if whole else drop_dumps)(directory)
                 yield directory
-        if (case / "latest").is_symlink() and not (case / "latest").exists():
+        if not dry_run and (case / "latest").is_symlink() and not (case / "latest").exists():
             (case / "latest").unlink()

@@ -11,7 +11,8 @@ SCRIPT = """
 import os, sys, numpy, paddle
 from paddle import nn
 paddle.seed(0)
-model = nn.Sequential(nn.Embedding(288, 6), nn.Linear(6, 6), nn.LayerNorm(6, float(os.environ["EPS"])), nn.Linear(6, 288))
+eps = float(os.environ["EPS"])
+model = nn.Sequential(nn.Embedding(288, 6), nn.Linear(6, 6), nn.LayerNorm(6, eps), nn.Linear(6, 288))
 optimizer = paddle.optimizer.SGD(0.125, parameters=model.parameters())
 batches = numpy.load(sys.argv[1])
 for step in range(1, int(os.environ.get("STOP") or os.environ["ALIGN_STEPS"]) + 1):
