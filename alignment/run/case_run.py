@@ -15,6 +15,7 @@ import numpy as np
 from alignment.case.load import LoadedCase, case_argument
 from alignment.case.plan import Plan, make_plan
 from alignment.compare.findings import failing
+from alignment.dump.keys import PHASES
 from alignment.dump.model import Dump
 from alignment.errors import AlignError
 from alignment.launch.pins.state import gate_state
@@ -111,6 +112,7 @@ def _judge(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
         for check, findings in prove_determinism(runner, outcome.own):
             result.checks.append(check)
             result.findings += findings
+    result.findings.sort(key=lambda finding: (finding.step, PHASES.index(finding.phase)))
     reference = next(iter(plan.sides))
     result.notes = [*_notes(runner, outcome.own), *diagnosis.notes, *standing.notes]
     result.untested = [*diagnosis.untested, *untested(plan.sides[reference], outcome.lifted[reference])]
