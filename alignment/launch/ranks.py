@@ -112,7 +112,15 @@ def describe_failure(ranks: Sequence[Rank]) -> str:
         return f"{where}{rank.error}\n  log: {rank.log}{tail(traceback) if unexpected else ''}"
     when = f" at {rank.progress}" if rank.progress else ""
     lines = tail(output.replace(PROGRESS, ""))
-    return f"{_name(rank, ranks)} {_ending(rank.status)}{when}\n  log: {rank.log}{lines}"
+    return f"{_name(rank, ranks)} {_ending(rank.status)}{when}{_who_else(rank, ranks)}\n  log: {rank.log}{lines}"
+
+
+def _who_else(first: Rank, ranks: Sequence[Rank]) -> str:
+    """SIGTERM is also how the survivors are stopped when a process that cannot report is lost."""
+    if first.status != -signal.SIGTERM or len(ranks) == 1:
+        return ""
+    silent = [f"rank {rank.number}" for rank in ranks if not rank.ended]
+    return f", perhaps because {' or '.join(silent) or 'its launcher'} had ended without a report"
 
 
 def describe_hang(ranks: Sequence[Rank], timeout: float) -> str:
