@@ -45,6 +45,10 @@ class Violation(Exception):
     """A kill left something that it never may."""
 
 
+class TooLate(Exception):
+    """Whatever was to be struck had already ended, so this was no kill."""
+
+
 @dataclass
 class Command:
     """A command whose window of danger opens when a file that matches `opening` appears in `folder`."""
@@ -79,9 +83,14 @@ class Command:
         number, whom = blow
         workers = []
         with self._opened() as process:
-            time.sleep(rng.uniform(0, self.window))
+            time.sleep(delay := rng.uniform(0, self.window))
+            if process.poll() is not None:
+                self.window = delay
+                raise TooLate
             with contextlib.suppress(psutil.NoSuchProcess):
                 workers = process.children(recursive=True)
+            if whom == "the workers" and not workers:
+                raise TooLate
             for victim in {"everything": [process, *workers], "the workers": workers, "the harness": [process]}[whom]:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     victim.send_signal(number)
@@ -175,9 +184,11 @@ def main() -> int:
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
         trial = Trial(Path(folder).resolve(), args.case)
         trial.prepare()
-        for number in range(args.kills):
+        while (number := outcomes.total()) < args.kills:
             try:
                 outcome = (trial.kill_capture if number < args.kills / 2 else trial.kill_freeze)(rng)
+            except TooLate:
+                continue
             except (Violation, AlignError, FileNotFoundError) as error:
                 outcome = f"VIOLATION: {error}"
             outcomes[outcome] += 1
