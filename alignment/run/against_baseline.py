@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import shlex
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from alignment.baseline.drift import Drift, measure_drift
 from alignment.baseline.file import Baseline, read_baseline
@@ -90,7 +91,7 @@ def stand_against_baseline(plan: Plan, lifted: dict[str, Dump], native: dict[str
         return Standing(notes=[f"{reason} makes this another case: the sides were compared only with each other"])
     store, standing = Store.beside(plan.loaded.path), Standing()
     try:
-        baseline = _current(plan, store)
+        baseline = _current(plan, store.lifted)
         for name, dump in lifted.items():
             lines = baseline.lines_for(name)
             if lines is None:
@@ -126,17 +127,14 @@ def _why_another_case(plan: Plan) -> str | None:
     return "a layout that needs other padding" if plan.pad_multiple != make_plan(unchanged).pad_multiple else None
 
 
-def _stale_parts(baseline: Baseline, plan: Plan) -> list[str]:
+def _current(plan: Plan, path: Path) -> Baseline:
+    if not path.exists():
+        raise AlignError(f"the baseline {path} is missing")
+    baseline = read_baseline(path)
     changed = [name for name, value in identity(plan).items() if baseline.identity.get(name) != value]
-    return changed + ["number of steps"] * (plan.case.train.steps > baseline.steps)
-
-
-def _current(plan: Plan, store: Store) -> Baseline:
-    if not store.lifted.exists():
-        raise AlignError(f"the baseline {store.lifted} is missing")
-    baseline = read_baseline(store.lifted)
-    if changed := _stale_parts(baseline, plan):
-        raise AlignError(f"the baseline {store.lifted} is stale: the case's {' and '.join(changed)} changed")
+    changed += ["number of steps"] * (plan.case.train.steps > baseline.steps)
+    if changed:
+        raise AlignError(f"the baseline {path} is stale: the case's {' and '.join(changed)} changed")
     return baseline
 
 
@@ -155,9 +153,7 @@ def _hold_against_native(plan: Plan, store: Store, name: str, dump: Dump, standi
         standing.notes.append(f"no native baseline applies to {name} on {machine_key(dump)}, so its bits were not held")
         return
     try:
-        baseline = read_baseline(path)
-        if changed := _stale_parts(baseline, plan):
-            raise AlignError(f"the baseline {path} is stale: the case's {' and '.join(changed)} changed")
+        baseline = _current(plan, path)
     except AlignError as error:
         standing.error = f"{error}\nTo freeze it: {_freeze_command(plan, '--native')}"
         return

@@ -125,8 +125,9 @@ class Runner:
 
     def _train(self, request: Request, job: Job, cancel: threading.Event) -> Dump:
         side, folder = self.prepared[request.side], Path(job.out).parent
-        inputs = digest_of_files([*sorted(Path(job.checkpoint).iterdir()), Path(job.batches)])
-        key, started = None if request.fresh else reuse.reuse_key(job, side, inputs), time.time_ns()
+        inputs = [*sorted(Path(job.checkpoint).iterdir()), Path(job.batches)]
+        key = None if request.fresh else reuse.reuse_key(job, side, digest_of_files(inputs))
+        started = time.time_ns()
         if key and not self._fresh and (source := reuse.recall(key, job)):
             self.reused[request.folder] = source
         else:

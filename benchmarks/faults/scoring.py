@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from alignment.compare.limits import LIMITS
+
 from .catalogue import Fault
 
 Finding = dict[str, Any]
-BFLOAT16_LIMIT = 2e-2  # that of `align diff`
 
 
 class Mark(NamedTuple):
@@ -40,7 +41,7 @@ def run(faults: Sequence[Fault], out: Path, precision: str = "lifted") -> dict[s
 def shows_in_bfloat16(finding: Finding) -> bool:
     """Whether an isolated bf16 run would show it with no lifted one: it is no matter of distance, or a large one."""
     errors = [float(finding[name]) for name in ("rel_l2", "rel_max") if finding[name] is not None]
-    return not errors or finding["kind"] == "choice" or not max(errors) <= BFLOAT16_LIMIT
+    return not errors or finding["kind"] == "choice" or not max(errors) <= LIMITS["bfloat16"]
 
 
 def belongs(finding: Finding, fault: Fault) -> bool:
