@@ -107,6 +107,7 @@ class Side(BaseModel):
     device: str = ""
     parallel: dict[str, int | bool] = {}
     dump: str = ""
+    files: list[str] = []  # those that were read, where the input is another tool's
     trace: str | None = None  # the pipeline timeline, in Chrome's trace format
     reused: bool = False
     losses: dict[int, Number] = {}  # by step
@@ -154,6 +155,7 @@ class Result(BaseModel):
     checks: list[Check] = []
     notes: list[str] = []  # how to read the result: what was emulated, reused, or held against no baseline
     untested: list[str] = []  # why a pass may be hollow
+    not_compared: list[str] = []  # each part of the input that was left out, and why
     evidence: Strength = "tensors"  # the weakest that the verdict rests on
     precision: str = ""
     sides: dict[str, Side] = {}  # the reference first

@@ -44,6 +44,7 @@ def diff_dumps(
         differing=sum(row.status == "diverged" for row in rows),
         max_error=math.nan if any(map(math.isnan, errors)) else max(errors, default=None),
         notes=list(dict.fromkeys(map(_printable, notes))),
+        not_compared=[_printable(part.text) for dump in (a, b) for part in dump.left_out],
         evidence=_evidence(a, b),
         precision=_precision(a) if _precision(a) == _precision(b) else "",
         sides={name: _side(dump) for name, dump in zip(names, (a, b), strict=True)},
@@ -75,6 +76,7 @@ def _add_findings(result: Result, a: Dump, b: Dump, waivers: Mapping[str, str]) 
 
 def _doubts(a: Dump, b: Dump, rows: Sequence[Row], names: Names, limit: float | None) -> Iterator[str]:
     """Each reason why agreement among the compared tensors would not be a pass."""
+    yield from (part.text for dump in (a, b) for part in dump.left_out if part.matters)
     shared = [tensor for key, tensor in a.tensors.items() if key in b.tensors]
     if not shared:
         yield f"{a.path} and {b.path} have no tensor in common: {_holds(a, names[0])}; {_holds(b, names[1])}"
@@ -150,4 +152,5 @@ def _precision(dump: Dump) -> str:
 def _side(dump: Dump) -> Side:
     about = {name: dump.info[name] for name in ("backend", "device", "parallel") if dump.info.get(name)}
     about |= {"dump": _printable(dump.path), "losses": dump.losses, "info": dump.info}
+    about["files"] = [_printable(file) for file in dump.files]
     return validate(Side, about, dump.path, "info.")

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -202,6 +202,13 @@ def slabs(shape: Shape, elements: int) -> Iterator[Slab]:
             yield (*lead, slice(start, min(start + rows, shape[axis])), *whole[axis + 1 :])
 
 
+class LeftOut(NamedTuple):
+    """A part of the input that is not compared."""
+
+    text: str  # names it and says why
+    matters: bool  # it could have changed the answer, so agreement in the rest is no pass
+
+
 @dataclass
 class Dump:
     path: Path
@@ -210,6 +217,8 @@ class Dump:
     # Provenance. Keys that comparing reads: `side`, `precision`, and `parallel` ({"tp": 2, ...}).
     info: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # module name -> {"eps": 1e-5, ...}
+    files: list[Path] = field(default_factory=list)  # those that were read, where `path` alone does not say
+    left_out: list[LeftOut] = field(default_factory=list)
 
     @property
     def steps(self) -> list[int]:

@@ -11,6 +11,7 @@ from alignment.result import REPORT_FILE, Finding, Result
 
 _IN_FULL = 8
 _MOST_LINES = 60
+_FILES_NAMED = 4
 _BASELINE_WORDS = {"matches": "matches the baseline", "moved": "moved", "moved earlier": "moved before this point"}
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -96,6 +97,11 @@ def _footer(result: Result) -> Iterator[str]:
     for check in result.checks:
         if check.detail:
             yield f"{'ok' if check.passed else 'failed':8}  {check.detail}"
+    for name, side in result.sides.items():
+        if side.files:
+            more = f" and {len(side.files) - _FILES_NAMED:,} more" if len(side.files) > _FILES_NAMED else ""
+            yield f"read      {name}: {', '.join(side.files[:_FILES_NAMED])}{more}"
+    yield from (f"left out  {part}" for part in result.not_compared if part not in (result.error or ""))
     yield from (f"note      {note}" for note in result.notes)
     yield from (f"untested  {warning}" for warning in result.untested)
     if result.rerun:
