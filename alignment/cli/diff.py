@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import datetime
 import math
 import time
@@ -14,6 +15,7 @@ from alignment.dump.readers import open_pair
 from alignment.errors import AlignError
 from alignment.report.terminal import render
 from alignment.result import Result
+from alignment.run.directory import result_directory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    with result_directory(args.out) if args.out else contextlib.nullcontext():
+        return _compare(args)
+
+
+def _compare(args: argparse.Namespace) -> int:
     started, clock = datetime.datetime.now(datetime.timezone.utc), time.monotonic()
-    _save(Result(verdict="error", error="the comparison did not finish"), args.out)  # no earlier pass may outlive it
+    _save(Result(verdict="error", error="the comparison did not finish"), args.out)  # in case of a kill
     try:
         a, b = open_pair(args.a, args.b, read_options(args))
         result = diff_dumps(a, b, args.gate, args.limit, dict(args.waive))

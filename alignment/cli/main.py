@@ -14,10 +14,13 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from alignment import __version__
 from alignment.errors import AlignError, ExitStatus
+
+if TYPE_CHECKING:
+    from alignment.cli.attempt import Attempt
 
 COMMANDS = {
     "run": "train both sides of a case, compare them, and say where they part",
@@ -72,11 +75,29 @@ def _interrupt(signum: int, frame: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
+def _attempt(argv: Sequence[str]) -> Attempt | None:
+    if not argv or argv[0] not in ("run", "freeze", "submit", "diff", "report"):
+        return None
+    from alignment.cli.attempt import Attempt
+
+    return Attempt(argv)
+
+
+def _record_failure(attempt: Attempt | None, argv: Sequence[str], message: str) -> None:
+    try:
+        if attempt := attempt or _attempt(argv):  # an interrupt may have come before it was made
+            attempt.record_failure(message)
+    except (Exception, KeyboardInterrupt) as error:
+        print(f"align: an earlier result may still be in place, and is not this command's: {error}", file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     # A scheduler's SIGTERM unwinds like Ctrl-C, so that workers are stopped.
     previous = signal.signal(signal.SIGTERM, _interrupt)
+    attempt = None
     try:
+        attempt = _attempt(argv)
         args = _parse(argv)
         status = int(args.execute(args))
         sys.stdout.flush()
@@ -91,12 +112,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     except Exception as error:
-        if os.environ.get("ALIGN_TRACEBACK"):
-            raise
         message = f"internal error, not a verdict (ALIGN_TRACEBACK=1 shows where): {type(error).__name__}: {error}"
+        if os.environ.get("ALIGN_TRACEBACK"):
+            _record_failure(attempt, argv, message)
+            raise
     finally:
         signal.signal(signal.SIGTERM, previous)
     print(f"align: {message}", file=sys.stderr)
+    _record_failure(attempt, argv, message)
     if "--json" in (argv[: argv.index("--")] if "--" in argv else argv):
         print(json.dumps({"verdict": "error", "error": message, "compared": 0, "findings": []}))
     return ExitStatus.ERROR

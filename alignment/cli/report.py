@@ -51,6 +51,7 @@ def _report_night(folders: Sequence[Path], args: argparse.Namespace) -> Overview
     runs = _gather(folders, required=not night_files(args.history))
     if stale := len(runs) - len(add_night(args.history, runs, args.label, args.retire)):
         print(f"align: {count(stale, 'run')} not added: {args.history} holds the same or a later one", file=sys.stderr)
+        print(f"align: to render a history without adding a night, run `align report {args.history}`", file=sys.stderr)
     return report_many(runs, read_history(args.history), args.out)
 
 

@@ -114,13 +114,8 @@ def _unseen(runs: Sequence[Run], nights: Sequence[Night]) -> list[Entry]:
     return [entry for entry in unseen if entry.outcome != "passed" or entry.started >= newest.get(entry.case, "")]
 
 
-def _repeats(last: Night, night: Night, runs: Sequence[Run]) -> bool:
-    same_runs = not night.runs and {entry.id for entry in last.runs} <= {run.id for run in runs}
-    return same_runs and last.label == night.label and set(night.retired) <= set(last.retired)
-
-
 def add_night(folder: Path, runs: Sequence[Run], label: str | None = None, retired: Sequence[str] = ()) -> list[Entry]:
-    """Record `runs` as the next night, and return those that counted. Adding the last night again does nothing."""
+    """Record `runs` as the next night, and return those that counted. With nothing new, every case is missing."""
     now = datetime.now(timezone.utc)
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
@@ -132,7 +127,6 @@ def add_night(folder: Path, runs: Sequence[Run], label: str | None = None, retir
             runs=_unseen(runs, nights),
         )
         _check_retired(retired, nights, night.runs)
-        if not (nights and _repeats(nights[-1], night, runs)):
-            number = max(night_files(folder), default=0) + 1
-            write_atomic(folder / f"night-{number:05}.json", night.model_dump_json(indent=1, exclude_none=True) + "\n")
+        number = max(night_files(folder), default=0) + 1
+        write_atomic(folder / f"night-{number:05}.json", night.model_dump_json(indent=1, exclude_none=True) + "\n")
     return night.runs

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from alignment.errors import AlignError
 from alignment.result import RESULT_FILE, RUN_MARK, Result
-
-LATEST = "latest"
+from alignment.run.directory import LATEST
 
 
 @dataclass
@@ -46,8 +45,8 @@ def _read_or_error(directory: Path, *, rows: bool) -> Run:
             message = str(error)
     case = directory.parent.name if _in_case_folder(directory) else directory.name
     touched = datetime.fromtimestamp(directory.lstat().st_mtime, timezone.utc)
-    result = Result(case=case, verdict="error", error=message, started=touched.isoformat(timespec="seconds"))
-    return Run(directory, result, _digest(f"{case}/{directory.name}/{result.started}"))
+    result = Result(case=case, verdict="error", error=message, started=touched.isoformat(timespec="milliseconds"))
+    return Run(directory, result, _digest(f"{case}/{directory.name}/{touched.isoformat(timespec='seconds')}"))
 
 
 def _directories(folder: Path) -> list[Path]:
@@ -73,6 +72,8 @@ def _current(runs: Sequence[Run]) -> list[Run]:
         if (unfinished := newest.get((*case, ""))) and unfinished.result.verdict == "error":
             del newest[(*case, "")]
         command = run.result.rerun or ("" if run.result.verdict == "error" else run.id)
+        if not command:  # it may have been any of the earlier commands, so none of their passes stands
+            newest = {key: each for key, each in newest.items() if key[:2] != case or not each.result.passed}
         newest[(*case, command)] = run
     return list(newest.values())
 

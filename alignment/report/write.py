@@ -14,7 +14,14 @@ from alignment.report.run_page import write_run_report
 from alignment.report.runs import Run
 from alignment.report.tables import render_csv
 from alignment.report.trends import STATES, analyse
-from alignment.result import REPORT_FILE
+from alignment.result import REPORT_FILE, Result
+from alignment.run.earlier import report_files, set_aside
+
+
+def _remove_earlier(out: Path) -> None:
+    """A kill must not leave some files of this report beside some of the last."""
+    for path in reversed(report_files(out)):
+        path.unlink()
 
 
 def _write_data(overview: Overview, out: Path) -> None:
@@ -25,9 +32,17 @@ def _write_data(overview: Overview, out: Path) -> None:
 
 def report_run(run: Run, out: Path) -> Overview:
     overview = Overview(runs=[Entry.of(run)], result=run.result)
+    _remove_earlier(out)
     write_run_report(run.result, run.directory, out / REPORT_FILE)
     _write_data(overview, out)
     return overview
+
+
+def report_failure(result: Result, out: Path) -> None:
+    """If `out` holds an earlier report, set it aside, and write one that says why there is no new one."""
+    if earlier := report_files(out):
+        set_aside(out, earlier)
+        report_run(Run(out, result, ""), out)
 
 
 def report_many(runs: Sequence[Run], nights: Sequence[Night], out: Path) -> Overview:
@@ -36,6 +51,7 @@ def report_many(runs: Sequence[Run], nights: Sequence[Night], out: Path) -> Over
         overview = Overview(runs=nights[-1].runs, history=analyse(nights))
     else:
         overview = Overview(runs=[Entry.of(run) for run in runs])
+    _remove_earlier(out)
     shown = {entry.id for entry in overview.runs}
     pages = {run.id: f"runs/{run.id}.html" for run in runs if run.id in shown}
     for run in runs:

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import re
 import shutil
-import time
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from alignment.errors import AlignError
-from alignment.result import REPORT_FILE, RESULT_FILE, ROWS_FILE, RUN_MARK
+from alignment.result import RESULT_FILE, ROWS_FILE, RUN_MARK, Result
+from alignment.run.earlier import RESULT_FILES, holds_result, report_files, set_aside, stamp
 
 DEFAULT_ROOT = Path("runs")
+LATEST = "latest"
 INPUTS = "inputs"
 JOB_FILE = "job.json"
-_OWN_NAMES = (INPUTS, RESULT_FILE, ROWS_FILE, REPORT_FILE)
 _STAMP = re.compile(r"\d{8}-\d{6}\.\d{3}-[0-9a-f]{4}")
 
 
-def _stamp() -> str:
-    now = time.time()
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}.{int(now % 1 * 1000):03d}-{uuid.uuid4().hex[:4]}"
+class DirectoryInUseError(AlignError):
+    """Another command holds the directory's lock."""
 
 
 def _lock(directory: Path) -> FileLock:
@@ -32,39 +31,79 @@ def _lock(directory: Path) -> FileLock:
 
 
 def run_path(case: str, out: Path | None = None, root: Path = DEFAULT_ROOT) -> Path:
-    return (out or root / case / _stamp()).absolute()
+    return (out or root / case / stamp()).absolute()
+
+
+@contextlib.contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        lock = _lock(directory).acquire()
+    except Timeout:
+        raise DirectoryInUseError(f"{directory}: another run is using this directory") from None
+    except OSError as error:
+        raise AlignError(f"{directory}: cannot be the run directory: {error.strerror}") from None
+    with lock:
+        yield
+
+
+def _clear_result(directory: Path, *others: Path) -> None:
+    ours = (directory / RUN_MARK).exists() or holds_result(directory)
+    results = [directory / name for name in RESULT_FILES if ours]
+    set_aside(directory, [*results, *report_files(directory), *others])
+
+
+def _refuse_foreign(directory: Path, *names: str) -> None:
+    if taken := [name for name in names if (directory / name).exists()]:
+        raise AlignError(f"{directory}: already holds {taken[0]}, which is not from a run; choose another --out")
 
 
 @contextlib.contextmanager
 def run_directory(case: str, out: Path | None = None, root: Path = DEFAULT_ROOT) -> Iterator[Path]:
     """`out` itself, or a new directory under `root` with a `latest` link beside it."""
     directory = run_path(case, out, root)
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        lock = _lock(directory).acquire()
-    except Timeout:
-        raise AlignError(f"{directory}: another run is using this directory") from None
-    except OSError as error:
-        raise AlignError(f"{directory}: cannot be the run directory: {error.strerror}") from None
-    with lock:
-        if (directory / RUN_MARK).exists():
-            _set_aside_earlier_run(directory)
-        elif taken := [name for name in _OWN_NAMES if (directory / name).exists()]:
-            raise AlignError(f"{directory}: already holds {taken[0]}, which is not from a run; choose another --out")
+    with _locked(directory):
+        sides = side_folders(directory)
+        # Artifact stores drop hidden files, and the mark with them.
+        was_run = (directory / RUN_MARK).exists() or (holds_result(directory) and bool(sides))
+        _clear_result(directory, *([directory / INPUTS, *sides] if was_run else []))
+        _refuse_foreign(directory, INPUTS, *RESULT_FILES)
         (directory / RUN_MARK).touch()
         if out is None:
-            link = directory.with_name(f".{directory.name}")
-            link.symlink_to(directory.name)
-            link.replace(directory.with_name("latest"))
+            _link_as_latest(directory)
         yield directory
 
 
-def _set_aside_earlier_run(directory: Path) -> None:
-    ours = [directory / name for name in _OWN_NAMES]
-    earlier = directory / ".earlier" / _stamp()
-    for path in [*filter(Path.exists, ours), *side_folders(directory)]:
-        earlier.mkdir(parents=True, exist_ok=True)
-        path.rename(earlier / path.name)
+def _link_as_latest(directory: Path) -> None:
+    link, latest = directory.with_name(f".{directory.name}"), directory.with_name(LATEST)
+    if latest.is_dir() and not latest.is_symlink():  # copying a folder of runs turns the link into a folder
+        set_aside(directory.parent, [latest])
+    link.symlink_to(directory.name)
+    link.replace(latest)
+
+
+@contextlib.contextmanager
+def result_directory(out: Path) -> Iterator[None]:
+    """For a result that comes without a run. Only the earlier result moves: the dumps in `out` may be the input."""
+    with _locked(out):
+        _clear_result(out)
+        _refuse_foreign(out, RESULT_FILE, ROWS_FILE)
+        yield
+
+
+def failure(case: str, message: str, directory: Path | None = None) -> Result:
+    """The result of a command that compared nothing."""
+    started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
+    where = str(directory.resolve()) if directory else ""
+    return Result(case=case, verdict="error", error=message, started=started, directory=where)
+
+
+def record_failure(case: str, message: str, out: Path | None = None, root: Path = DEFAULT_ROOT) -> Result:
+    """Leave an error where a run that could not start would have left its result."""
+    with run_directory(case, out, root) as directory:
+        result = failure(case, message, directory)
+        result.save(directory)
+    return result
 
 
 def side_folders(directory: Path) -> list[Path]:
@@ -90,5 +129,5 @@ def prune(root: Path, keep: int, *, dumps_only: bool = False, dry_run: bool = Fa
                     whole = not dumps_only and _STAMP.fullmatch(directory.name)
                     (shutil.rmtree if whole else drop_dumps)(directory)
                 yield directory
-        if not dry_run and (case / "latest").is_symlink() and not (case / "latest").exists():
-            (case / "latest").unlink()
+        if not dry_run and (case / LATEST).is_symlink() and not (case / LATEST).exists():
+            (case / LATEST).unlink()

@@ -69,6 +69,13 @@ def test_a_run_killed_in_a_directory_of_its_own_is_an_error(make_result, report)
         assert outcomes(report("runs")) == [("second", "error"), ("tiny", "passed")]
 
 
+def test_a_later_variant_does_not_bring_back_the_pass_from_before_a_killed_run(make_result, save, report):
+    save(make_result())
+    save(None, "tiny")
+    save(make_result(started="9999-01-01T00:00:00Z", rerun="align run tiny --set train.steps=1"))
+    assert [run["rerun"] for run in report("runs")["runs"]] == ["align run tiny --set train.steps=1"]
+
+
 def test_a_killed_run_gives_way_to_a_later_one(make_result, save, report):
     save(None, "tiny")
     save(make_result(started="9999-01-01T00:00:00Z"))

@@ -168,10 +168,18 @@ def test_a_retired_case_is_no_longer_missed(make_result, night, capsys):
     assert states(night(make_result(case="a"))) == {"a": "passing", "old": "retired"}
 
 
-def test_adding_twice_changes_nothing_and_adding_more_only_appends(make_result, night, report):
+@pytest.mark.parametrize("label", [["--label", "nightly"], []])
+def test_a_night_with_nothing_new_is_missing_under_a_label_that_was_used_before(make_result, save, report, label):
+    save(make_result())
+    assert report("runs", "--history", "history", *label)["passed"]
+    data = report("runs", "--history", "history", *label)
+    assert (states(data), data["exit_status"]) == ({"tiny": "missing"}, 2)
+
+
+def test_rendering_changes_nothing_and_adding_only_appends(make_result, night, report):
     first = night(make_result())
     before = night_files()
-    assert report("runs", "--history", "history", "--label", "n1") == first
+    assert report("history") == first
     assert night_files() == before
     assert night(make_result(), options=["--label", "n1"])["history"]["nights"] == ["n1 #1", "n1 #2"]
     assert night_files().items() > before.items()
