@@ -1,18 +1,25 @@
-"""The pytest plugin. It loads nothing more until a folder of cases is collected, so it is inert elsewhere."""
+"""The pytest plugin. It loads nothing more until it is given a folder of cases, so it is inert elsewhere."""
 
 from __future__ import annotations
 
+from fnmatch import fnmatch
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
+from alignment.errors import AlignError
+
+if TYPE_CHECKING:
+    from alignment.case.discovery import Found
+
 _SUITE = Path(__file__).resolve().with_name("suite.py")
-_FOLDERS = pytest.StashKey[list[Path]]()
+_FOUND: pytest.StashKey[Found] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("align", "training alignment")
-    group.addoption("--align-cases", action="append", default=[], metavar="DIR", help="run the case files in DIR")
+    group.addoption("--align-cases", action="append", default=[], metavar="DIR", help="run the case files under DIR")
     group.addoption("--align-out", default="runs", metavar="DIR", help="where runs are kept (default: runs)")
     group.addoption("--align-gate", choices=("rounding", "bitwise"), default="rounding", help="what it takes to pass")
     group.addoption("--align-keep", action="store_true", help="keep the dumps of cases that pass")
@@ -22,14 +29,30 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "heavy: an alignment case that needs a download or much memory")
     given = [config.invocation_params.dir / folder for folder in config.getoption("align_cases")]
-    folders = config.stash[_FOLDERS] = [folder.resolve() for folder in (*given, *config.getini("align_cases"))]
-    for folder in folders:
-        if not [*folder.glob("*.yaml"), *folder.glob("*.yml")]:
-            raise pytest.UsageError(f"{folder}: no case files there")
+    folders = [folder.resolve() for folder in (*given, *config.getini("align_cases"))]
+    if not folders:
+        return
+    from alignment.case.discovery import find_cases
+
+    try:
+        config.stash[_FOUND] = find_cases(folders, config.invocation_params.dir / config.getoption("align_out"))
+    except AlignError as error:
+        raise pytest.UsageError(str(error)) from None
     if config.args_source != pytest.Config.ArgsSource.ARGS:
         config.args = [*([] if given else config.args), *map(str, given or folders)]
     else:
         config.args += map(str, given)
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """pytest passes over folders such as `dist` and `build`. One that holds cases is entered, unless it is ignored."""
+    found = config.stash.get(_FOUND, None)
+    if not found or not any(fnmatch(collection_path.name, pattern) for pattern in config.getini("norecursedirs")):
+        return None
+    folder, ignored = collection_path.resolve(), config.getoption("ignore") or ()
+    if any((config.invocation_params.dir / path).resolve() == folder for path in ignored):
+        return None
+    return False if any(path.is_relative_to(folder) for path in found.names) else None
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -37,8 +60,18 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
         from alignment.suite import BundledCases
 
         return BundledCases.from_parent(parent, path=file_path)
-    if file_path.suffix in (".yaml", ".yml") and file_path.parent.resolve() in parent.config.stash[_FOLDERS]:
+    found = parent.config.stash.get(_FOUND, None)
+    if found and (case_file := file_path.parent.resolve() / file_path.name) in found.names:
         from alignment.suite import UserCase
 
-        return UserCase.from_parent(parent, path=file_path)
+        return UserCase.from_parent(parent, path=file_path, case=found.names[case_file], clash=found.clash(case_file))
     return None
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    found, home = config.stash.get(_FOUND, None), config.invocation_params.dir
+    if found and found.others:
+        paths = (str(path.relative_to(home) if path.is_relative_to(home) else path) for path in found.others)
+        terminalreporter.write_line(
+            f"align: not run, because they have no `sides` and so are not cases: {', '.join(paths)}"
+        )

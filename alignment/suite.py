@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,33 +12,47 @@ from typing import Any
 import pytest
 
 from alignment import locations
-from alignment.case.load import LoadedCase, case_files, load_case
+from alignment.case.discovery import find_cases
+from alignment.case.load import LoadedCase, load_case
 from alignment.errors import AlignError
 from alignment.report.terminal import render
 from alignment.result import Result
 from alignment.run.against_baseline import BASELINE
 from alignment.run.case_run import SIDES_AGREE, RunOptions, run_case
 from alignment.run.determinism import CAPTURE_OFF, REPEAT
-from alignment.run.directory import drop_dumps
+from alignment.run.directory import drop_dumps, failure, record_failure
+
+
+def _runs_folder(config: pytest.Config) -> Path:
+    return config.invocation_params.dir / str(config.getoption("align_out"))
 
 
 class BundledCases(pytest.File):
     def collect(self) -> Iterator[pytest.Collector]:
-        for path in case_files(locations.bundled() / "configs"):
-            yield CaseTests.from_parent(self, name=path.stem, case_file=path)
+        found = find_cases([locations.bundled() / "configs"], _runs_folder(self.config))
+        for path, name in found.names.items():
+            yield CaseTests.from_parent(self, name=name, case_file=path, clash=found.clash(path))
+        for path in found.others:
+            self.warn(
+                pytest.PytestCollectionWarning(f"{path}: not run, because it has no `sides` and so is not a case")
+            )
 
 
 class UserCase(pytest.File):
+    def __init__(self, *, case: str, clash: str | None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._case, self._clash = case, clash
+
     def collect(self) -> Iterator[pytest.Collector]:
-        yield CaseTests.from_parent(self, name=self.path.stem, case_file=self.path)
+        yield CaseTests.from_parent(self, name=self._case, case_file=self.path, clash=self._clash)
 
 
 class CaseTests(pytest.Collector):
     """The tests of one case, which share one run of it."""
 
-    def __init__(self, *, case_file: Path, **kwargs: Any) -> None:
+    def __init__(self, *, case_file: Path, clash: str | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._case_file = case_file
+        self._case_file, self._clash = case_file, clash
         self.shown_by: str | None = None  # the test whose failure gives the whole result
 
     def collect(self) -> Iterator[pytest.Item]:
@@ -51,19 +66,23 @@ class CaseTests(pytest.Collector):
 
     @functools.cached_property
     def _loaded(self) -> LoadedCase:
-        return load_case(self._case_file)
+        if self._clash:
+            raise AlignError(self._clash)
+        return dataclasses.replace(load_case(self._case_file), alias=self.name)
 
     @functools.cached_property
     def result(self) -> Result:
         config = self.config
-        root = config.invocation_params.dir / config.getoption("align_out")
+        root = _runs_folder(config)
         capture = config.pluginmanager.getplugin("capturemanager")
         try:
             with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
                 options = RunOptions(gate=config.getoption("align_gate"), root=root)
                 result = run_case(self._loaded, options).result
         except AlignError as error:
-            result = Result(case=self.name, verdict="error", error=str(error))
+            result = failure(self.name, str(error))
+            with contextlib.suppress(AlignError):  # the folder of runs may be what is wrong
+                result = record_failure(self.name, str(error), root=root)
         result.rows = []
         config.add_cleanup(lambda: self._clean_up(result))
         return result

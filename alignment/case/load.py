@@ -25,10 +25,11 @@ class LoadedCase:
     case: Case  # with the overrides applied, and its paths absolute
     overrides: tuple[str, ...] = ()
     backend: str | None = None
+    alias: str | None = None  # its name in a suite, where the file's own may not be unique
 
     @property
     def name(self) -> str:
-        return self.path.stem
+        return self.alias or self.path.stem
 
 
 def case_files(folder: Path) -> list[Path]:
