@@ -20,6 +20,7 @@ STACK = {
     "paddle": ("paddlepaddle-gpu", "paddlepaddle"),
     "paddleformers": ("paddleformers",),
     "paddlefleet": ("paddlefleet",),
+    "paddlefleet_ops": ("paddlefleet-ops",),
     "numpy": ("numpy",),
 }
 

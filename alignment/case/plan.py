@@ -92,11 +92,15 @@ class Plan:
         )
 
 
+def case_padding(case: Case) -> int:
+    layouts = [resolve_layout(side.parallel) for side in case.sides.values()]
+    return case.train.pad_multiple or math.lcm(*map(pad_multiple, layouts))
+
+
 def make_plan(loaded: LoadedCase) -> Plan:
     case = loaded.case
     source = model_source(case.model, loaded.path)
-    layouts = [resolve_layout(side.parallel) for side in case.sides.values()]
-    multiple = case.train.pad_multiple or math.lcm(*map(pad_multiple, layouts))
+    multiple = case_padding(case)
     sides = {name: _plan_side(loaded, name, source, multiple) for name in case.sides}
     for side in sides.values():
         if side.side.command:
@@ -156,5 +160,10 @@ def _backend_problems(side: SidePlan, case: Case) -> Iterator[str]:
     if not backend.extra_losses and (side.model.mtp_layers or side.recipe.indexer_loss_weight):
         remedy = "--set model.num_nextn_predict_layers=0 --set train.indexer_loss_weight=0"
         yield f"backend {name} has neither MTP nor the indexer loss; use {remedy}"
+    # numpy takes 32 bits. Megatron needs a positive seed, and adds 1009 to it for each pipeline stage.
+    lowest, highest = (1, 2**32 - 1 - 1009 * (side.parallel.pp - 1)) if name == "megatron" else (0, 2**32 - 1)
+    if not lowest <= side.recipe.seed <= highest:
+        key = f"sides.{side.name}.train.seed" if "seed" in side.side.train else "train.seed"
+        yield f"backend {name} needs a {key} from {lowest} to {highest}, not {side.recipe.seed}"
     if side.recipe.recompute and not backend.recompute:
         yield f"backend {name} does not recompute activations; set train.recompute on the other side only"

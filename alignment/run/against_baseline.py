@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,11 +12,11 @@ from alignment.baseline.drift import Drift, measure_drift
 from alignment.baseline.file import Baseline, read_baseline
 from alignment.baseline.fingerprint import Slot, group_of
 from alignment.baseline.store import Store, machine_key
-from alignment.case.identity import changing_overrides, identity
-from alignment.case.load import case_argument, load_case
-from alignment.case.plan import Plan, make_plan
+from alignment.case.identity import Written, as_written, identity
+from alignment.case.load import case_argument
+from alignment.case.plan import Plan
 from alignment.compare.judge import LIFTED_LIMIT, judge
-from alignment.dump.keys import PHASE_OF_KIND
+from alignment.dump.keys import PHASE_OF_KIND, SUMMARY_KINDS
 from alignment.dump.model import Dump
 from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
@@ -42,6 +43,8 @@ class Standing:
         moved = [side for side, drift in self.drifts.items() if drift.moved]
         moved = moved or [side for finding in self.native_findings for side in finding.sides_at_fault]
         detail = f"{' and '.join(moved)} moved from the baseline" if moved else "both sides match the baseline"
+        if not moved and any(drift.unchecked for drift in self.drifts.values()):
+            detail += ", in the part of it that was captured"
         return Check(name=BASELINE, passed=not moved, detail=detail)
 
     def attribute(self, finding: Finding) -> None:
@@ -87,11 +90,18 @@ def _slot_finding(slot: Slot, cause: str, kind: str, sides: list[str]) -> Findin
 
 
 def stand_against_baseline(plan: Plan, lifted: dict[str, Dump], native: dict[str, Dump] | None) -> Standing:
-    if reason := _why_another_case(plan):
-        return Standing(notes=[f"{reason} makes this another case: the sides were compared only with each other"])
-    store, standing = Store.beside(plan.loaded.path), Standing()
+    store, standing, written = Store.beside(plan.loaded.path), Standing(), as_written(plan)
+    if written.changed:
+        if not _is_baseline_of(store.lifted, actual := identity(plan)):
+            reason = f"--set changes the {' and '.join(written.changed)}, which makes this another case"
+            return Standing(notes=[f"{reason}: the sides were compared only with each other"])
+        written = Written(actual, written.steps, [])  # the file has changed, and `--set` undoes that
     try:
-        baseline = _current(plan, store.lifted)
+        baseline = _current(plan, written, store.lifted)
+        if plan.case.train.steps > baseline.steps:
+            standing.notes.append(
+                f"the baseline ends at step {baseline.steps}, so later steps were not held against it"
+            )
         for name, dump in lifted.items():
             lines = baseline.lines_for(name)
             if lines is None:
@@ -100,15 +110,11 @@ def stand_against_baseline(plan: Plan, lifted: dict[str, Dump], native: dict[str
             if (folder := store.tensors(baseline.checksum, name)).exists():
                 _hold_against_tensors(open_dump(folder), dump, drift)
                 standing.notes.append(f"{name} was also held against the baseline's full tensors")
-            if drift.unchecked or drift.unknown:
-                standing.notes.append(
-                    f"{name}: {drift.unchecked:,} lines of the baseline were not captured, "
-                    f"and {drift.unknown:,} captured tensors are not in it"
-                )
+            standing.notes += _gaps(name, drift)
     except AlignError as error:
         return Standing(error=f"{error}\nTo freeze it: {_freeze_command(plan)}")
     for name, dump in (native or {}).items():
-        _hold_against_native(plan, store, name, dump, standing)
+        _hold_against_native(plan, written, name, dump, standing)
     return standing
 
 
@@ -116,23 +122,29 @@ def _freeze_command(plan: Plan, *flags: str) -> str:
     return shlex.join(["align", "freeze", case_argument(plan.loaded.path), *flags])
 
 
-def _why_another_case(plan: Plan) -> str | None:
-    if changing := changing_overrides(plan):
-        return f"setting {changing[0].partition('=')[0]}"
-    if not plan.loaded.overrides:
-        return None
-    unchanged = load_case(plan.loaded.path, backend=plan.loaded.backend)
-    if plan.case.train.steps > unchanged.case.train.steps:
-        return "running more steps"
-    return "a layout that needs other padding" if plan.pad_multiple != make_plan(unchanged).pad_multiple else None
+def _gaps(name: str, drift: Drift) -> Iterator[str]:
+    if drift.unchecked:
+        total = drift.unchecked + len(drift.lines)
+        only_scalars = all(slot.kind in (*SUMMARY_KINDS, "batch") for slot in drift.lines)
+        rest = ": it was checked only in its batches, losses and optimizer scalars" if only_scalars else ""
+        yield f"{name}: {drift.unchecked:,} of {total:,} lines of the baseline were not captured, so not checked{rest}"
+    if drift.unknown:
+        yield f"{name}: {drift.unknown:,} captured tensors are not in the baseline"
 
 
-def _current(plan: Plan, path: Path) -> Baseline:
+def _is_baseline_of(path: Path, what: dict[str, str]) -> bool:
+    try:
+        return what.items() <= read_baseline(path).identity.items()
+    except AlignError:
+        return False
+
+
+def _current(plan: Plan, written: Written, path: Path) -> Baseline:
     if not path.exists():
         raise AlignError(f"the baseline {path} is missing")
     baseline = read_baseline(path)
-    changed = [name for name, value in identity(plan).items() if baseline.identity.get(name) != value]
-    changed += ["number of steps"] * (plan.case.train.steps > baseline.steps)
+    changed = [name for name, value in written.identity.items() if baseline.identity.get(name) != value]
+    changed += ["number of steps"] * (min(plan.case.train.steps, written.steps) > baseline.steps)
     if changed:
         raise AlignError(f"the baseline {path} is stale: the case's {' and '.join(changed)} changed")
     return baseline
@@ -147,13 +159,15 @@ def _hold_against_tensors(frozen: Dump, dump: Dump, drift: Drift) -> None:
     drift.moved = exact | {slot: gap for slot, gap in drift.moved.items() if slot not in exact}
 
 
-def _hold_against_native(plan: Plan, store: Store, name: str, dump: Dump, standing: Standing) -> None:
-    path = store.native(name, dump)
+def _hold_against_native(plan: Plan, written: Written, name: str, dump: Dump, standing: Standing) -> None:
+    path = Store.beside(plan.loaded.path).native(name, dump)
     if not path.exists():
-        standing.notes.append(f"no native baseline applies to {name} on {machine_key(dump)}, so its bits were not held")
+        standing.notes.append(
+            f"{name} has no native baseline for {machine_key(dump)}, so it was not checked bit for bit"
+        )
         return
     try:
-        baseline = _current(plan, path)
+        baseline = _current(plan, written, path)
     except AlignError as error:
         standing.error = f"{error}\nTo freeze it: {_freeze_command(plan, '--native')}"
         return
@@ -162,4 +176,5 @@ def _hold_against_native(plan: Plan, store: Store, name: str, dump: Dump, standi
         cause = f"{name}'s bits differ from its native baseline for {machine_key(dump)}"
         standing.native_findings.append(_slot_finding(slot, cause, "native_baseline", [name]))
     if not drift.moved:
-        standing.notes.append(f"{name} matches its native baseline for {machine_key(dump)} bit for bit")
+        part = ", in the part of it that was captured" if drift.unchecked else ""
+        standing.notes.append(f"{name} matches its native baseline for {machine_key(dump)} bit for bit{part}")

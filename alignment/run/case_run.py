@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import datetime
 import shlex
 import time
@@ -25,6 +24,7 @@ from alignment.result import REPORT_FILE, Check, Gate, Result, Side
 from alignment.run.acceptance import Acceptance
 from alignment.run.against_baseline import Standing, stand_against_baseline
 from alignment.run.artifacts import TRACE_FILE
+from alignment.run.claims import precision_notes, require_claims, where_it_ran
 from alignment.run.coverage import untested
 from alignment.run.determinism import prove_determinism
 from alignment.run.diagnosis import Diagnosis, Diagnostician
@@ -95,6 +95,9 @@ def _train(runner: Runner, outcome: Outcome) -> None:
         outcome.own, outcome.lifted = (dict(zip(sides, pair, strict=True)) for pair in (dumps[:2], dumps[-2:]))
     finally:
         outcome.result.sides = {name: _side(runner, name, outcome.own.get(name)) for name in sides}
+    for name, side in sides.items():
+        require_claims(side, runner.plan.case.precision, outcome.own[name])
+        require_claims(side, "lifted", outcome.lifted[name])
     if lacking := set.intersection(*(runner.absent_gradients.get(side, set()) for side in sides)):
         raise AlignError(f"neither side produced {min(lacking, key=str)}")
 
@@ -154,8 +157,7 @@ def _side(runner: Runner, name: str, dump: Dump | None) -> Side:
     trace = Path(name, TRACE_FILE)
     return Side(
         backend=planned.backend,
-        device=prepared.device,
-        parallel=dataclasses.asdict(planned.parallel),
+        **where_it_ran(planned, prepared.device, dump),
         dump=str(dump.path) if dump else "",
         trace=str(trace) if (runner.directory / trace).exists() else None,
         reused=name in runner.reused,
@@ -169,8 +171,9 @@ def _notes(runner: Runner, dumps: dict[str, Dump]) -> Iterator[str]:
     sides = runner.plan.sides
     ran = []
     for name, side in sides.items():
-        layout = [key if v is True else f"{key}{v}" for key, v in vars(side.parallel).items() if v is True or v > 1]
-        ran.append(f"{name}: {' '.join([side.backend or 'a command', *layout])} on {runner.prepared[name].device}")
+        where = where_it_ran(side, runner.prepared[name].device, dumps[name])
+        layout = [key if v is True else f"{key}{v}" for key, v in where["parallel"].items() if v is True or v > 1]
+        ran.append(f"{name}: {' '.join([side.backend or 'a command', *layout])} on {where['device']}")
     yield "; ".join([*ran, runner.plan.case.precision])
     ours, theirs = (dump.losses for dump in dumps.values())
     if ours and theirs:
@@ -179,6 +182,7 @@ def _notes(runner: Runner, dumps: dict[str, Dump]) -> Iterator[str]:
     staged = [name for name, side in sides.items() if side.parallel.pp > 1]
     for name in sides:
         yield from runner.prepared[name].notes
+        yield from precision_notes(sides[name], runner.plan.case.precision, dumps[name])
         if staged and name not in staged:
             yield f"{name} ran without pipeline parallelism; {staged[0]} ran with it"
         if dumps[name].info.get("emulated"):

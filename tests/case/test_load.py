@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alignment import locations
-from alignment.case.identity import changing_overrides, identity
+from alignment.case.identity import as_written, identity
 from alignment.case.load import case_files, load_case
 from alignment.case.plan import make_plan
 from alignment.errors import AlignError
@@ -103,7 +103,7 @@ def test_identity_follows_the_case_and_not_one_side_or_the_step_count():
     assert identity(plan("train.steps=2", "sides.paddle.model.rms_norm_eps=1e-6")) == base
     for override, part in [("model.seed=1", "model"), ("data.seed=1", "data"), ("train.lr=0.1", "recipe")]:
         assert [name for name, value in identity(plan(override)).items() if value != base[name]] == [part]
-        assert changing_overrides(plan("train.steps=2", override)) == [override]
+        assert as_written(plan("train.steps=2", override)).changed == [part]
 
 
 @given(
@@ -117,3 +117,13 @@ def test_any_override_gives_a_plan_or_a_clear_error(key, value):
         assert plan(f"{key}={value}").sides
     except AlignError as error:
         assert "glm52" in str(error) or "--set" in str(error)
+
+
+@pytest.mark.parametrize("override", ["train.seed=0", "sides.torch.train.seed=0", f"sides.paddle.train.seed={2**32}"])
+def test_a_seed_that_a_backend_rejects_is_refused_with_the_case(override):
+    with pytest.raises(AlignError, match=f"cannot run: backend .* needs a {override.partition('=')[0]} from"):
+        plan(override)
+
+
+def test_seed_0_is_allowed_on_the_sides_where_it_works():
+    assert plan("train.seed=0", "sides.torch.train.seed=1").sides["paddle"].recipe.seed == 0

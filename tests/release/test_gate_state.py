@@ -101,6 +101,14 @@ def test_a_pinned_result_holds_four_facts_until_the_install_is_replaced(pin, for
     assert "installed from a file or a repository" in only_blocker(gate_state(sides(), True))
 
 
+def test_a_pin_that_no_side_imported_was_not_tested(pin, fork):
+    pin(f"mcore-bridge={fork.path}@{fork.old}")
+    paddle = sides()["paddle"]
+    assert only_blocker(gate_state({"a": paddle, "b": paddle}, True)).startswith(
+        "the pin of mcore-bridge was not tested"
+    )
+
+
 def test_develop_sources_block(pin, fork):
     pin("--mode", "develop", f"mcore-bridge={fork.path}@develop")
     assert "develop sources" in only_blocker(gate_state(sides(), True))

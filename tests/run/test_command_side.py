@@ -39,3 +39,6 @@ def test_a_users_script_gets_a_baseline_isolation_and_no_pass_when_it_stops_earl
 
     done = cli("run", "mine.yaml", "--set", "sides.old.env.STOP=1")
     assert done.status == 2 and "training ended after step 1" in done.err
+
+    done = cli("run", "mine.yaml", "--set", "precision=bfloat16", "--set", "train.steps=1")
+    assert done.status == 2 and "side old was to run in bfloat16" in done.err and "{dtype}" in done.err

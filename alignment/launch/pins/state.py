@@ -34,6 +34,8 @@ def gate_state(
         blockers += _check_receipt(receipt)
     for name, side in sides.items():
         blockers += _check_side(name, side, receipt.components if receipt else {}, sources)
+    if receipt and receipt.status == "prepared" and complete:
+        blockers += _untested_pins(receipt, sides)
     return GateState(state="probe" if blockers else "accepted", blockers=blockers, sources=sources)
 
 
@@ -43,6 +45,18 @@ def _check_receipt(receipt: Receipt) -> Iterator[str]:
         yield f"the last `align pin` stopped at its {receipt.stage} stage: {cause}"
     elif receipt.mode == "develop":
         yield "`align pin` took develop sources, which move"
+
+
+def _untested_pins(receipt: Receipt, sides: dict[str, Side]) -> Iterator[str]:
+    for key in receipt.components:
+        component = COMPONENTS.get(key)
+        if not component or not any(
+            side.backend in BACKENDS
+            and BACKENDS[side.backend].framework == component.framework
+            and set(component.distributions) & set(side.info.get("packages") or ())
+            for side in sides.values()
+        ):
+            yield f"the pin of {key} was not tested: no backend of this case imported it"
 
 
 def _check_side(name: str, side: Side, entries: dict[str, Entry], sources: dict[str, Source]) -> Iterator[str]:
