@@ -91,10 +91,10 @@ class PieceWriter(DumpWriter):
 
     prefix = ""
 
-    def _write(self, label: Label, *content: Any) -> None:
+    def _write_record(self, label: Label, *content: Any) -> None:
         owner = label.owner and self.prefix + label.owner
         apart = dataclasses.replace(label, key=_of_rank(label.key, self.prefix), place=None, owner=owner)
-        super()._write(apart if self.prefix else label, *content)
+        super()._write_record(apart if self.prefix else label, *content)
 
 
 class PieceReference(Reference):

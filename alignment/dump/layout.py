@@ -1,7 +1,8 @@
 """File names and the version of the dump format, shared by its writer and its reader. See docs/formats.md."""
 
 FORMAT = "align-dump"
-VERSION = 1
+VERSION = 2
+READABLE_VERSIONS = (1, 2)
 
 
 def manifest_name(rank: int) -> str:

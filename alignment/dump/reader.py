@@ -130,8 +130,9 @@ def _manifest(directory: Path, rank: int) -> dict[str, Any]:
     manifest = read_json_object(path)
     if manifest.get("format") != layout.FORMAT:
         raise AlignError(f"{path}: not the manifest of a dump")
-    if manifest.get("version") != layout.VERSION:
-        raise AlignError(f"{path}: format version {manifest.get('version')}; this release reads {layout.VERSION}")
+    if manifest.get("version") not in layout.READABLE_VERSIONS:
+        known = " and ".join(map(str, layout.READABLE_VERSIONS))
+        raise AlignError(f"{path}: format version {manifest.get('version')}; this release reads {known}")
     if not _is_text(json.dumps(manifest, ensure_ascii=False)):
         raise AlignError(f"{path}: holds an escape that is not a Unicode character")
     return manifest
@@ -166,7 +167,7 @@ def _records(path: Path, manifest: dict[str, Any]) -> Iterator[dict[str, Any]]:
 class _File(NamedTuple):
     path: Path
     size: int
-    to_rehash: list[Tensor] | None  # None when the file is trusted
+    to_rehash: dict[tuple[object, ...], Tensor] | None  # one of those that share their bytes; None: the file is trusted
 
 
 def _open_file(directory: Path, item: dict[str, Any], verify: bool) -> _File:
@@ -177,14 +178,14 @@ def _open_file(directory: Path, item: dict[str, Any], verify: bool) -> _File:
     if not verify and (stat.st_mtime_ns, stat.st_ctime_ns) == (item["mtime_ns"], item.get("ctime_ns")):
         return _File(path, stat.st_size, None)
     read_header(path)
-    return _File(path, stat.st_size, [])
+    return _File(path, stat.st_size, {})
 
 
 def _rank_tensors(directory: Path, manifest: dict[str, Any], verify: bool) -> list[tuple[Tensor, int]]:
     files = [_open_file(directory, item, verify) for item in manifest["files"]]
     index = _inside(directory, layout.index_name(manifest["rank"]))
     tensors = [_parse_record(record, files, manifest["rank"]) for record in _records(index, manifest)]
-    suspects = [tensor for file in files for tensor in file.to_rehash or ()]
+    suspects = [tensor for file in files for tensor in (file.to_rehash or {}).values()]
     for tensor in suspects:
         if verify and algorithm_of(tensor.digest or "") not in ALGORITHMS:
             raise AlignError(f"{index}: cannot verify {tensor.key}: its digest is of an unknown algorithm")
@@ -214,5 +215,5 @@ def _parse_record(record: dict[str, Any], files: list[_File], rank: int) -> tupl
             raise AlignError(f"{file.path}: the index places {key} outside the file")
         piece.storage = FileStorage(file.path, position, element)
         if file.to_rehash is not None:
-            file.to_rehash.append(tensor)
+            file.to_rehash.setdefault((position, tensor.dtype, shape, piece.digest), tensor)
     return tensor, summands

@@ -11,6 +11,7 @@ import numpy as np
 
 from alignment.dump.dtypes import BY_CODE, DTYPES
 from alignment.dump.model import FileStorage, Shape, parse_shape
+from alignment.dump.spool import Spool
 from alignment.errors import AlignError
 from alignment.files import parse_json
 
@@ -26,14 +27,15 @@ class Entry(NamedTuple):
 class TensorFileWriter:
     """Appends tensors behind a reserved header. Until `close` the header is blank, so the file does not parse."""
 
-    def __init__(self, path: Path, header_bytes: int = 1 << 16) -> None:
+    def __init__(self, path: Path, spool: Spool, header_bytes: int = 1 << 16) -> None:
         self.path = path
         self.data_bytes = 0
         self._header_bytes = header_bytes
         self._entries = ['"__metadata__":{"format":"pt"}']
         self._used = len(self._entries[0]) + 2
-        self._file = path.open("xb")
-        self._file.seek(8 + header_bytes)
+        self._spool = spool
+        spool.open(path)
+        spool.append(np.zeros(8 + header_bytes, np.uint8))
 
     def has_room_for(self, name: str) -> bool:
         return self._used + len(json.dumps(name)) + 512 <= self._header_bytes
@@ -41,7 +43,7 @@ class TensorFileWriter:
     def append(self, name: str, raw: np.ndarray, dtype: str) -> int:
         """Write stored elements in C order, and return their position in the file."""
         start = self.data_bytes
-        self._file.write(np.ascontiguousarray(raw, DTYPES[dtype].storage).reshape(-1).view(np.uint8).data)
+        self._spool.append(np.ascontiguousarray(raw, DTYPES[dtype].storage).reshape(-1).view(np.uint8))
         self.data_bytes += raw.size * DTYPES[dtype].storage.itemsize
         entry = {"dtype": DTYPES[dtype].code, "shape": raw.shape, "data_offsets": [start, self.data_bytes]}
         self._entries.append(f"{json.dumps(name)}:{json.dumps(entry, separators=(',', ':'))}")
@@ -49,12 +51,10 @@ class TensorFileWriter:
         return 8 + self._header_bytes + start
 
     def close(self) -> None:
-        with self._file:
-            if self._used > self._header_bytes:
-                raise AlignError(f"{self.path}: the tensors' names overflow the {self._header_bytes:,}-byte header")
-            header = ("{" + ",".join(self._entries) + "}").encode().ljust(self._header_bytes)
-            self._file.seek(0)
-            self._file.write(self._header_bytes.to_bytes(8, "little") + header)
+        if self._used > self._header_bytes:
+            raise AlignError(f"{self.path}: the tensors' names overflow the {self._header_bytes:,}-byte header")
+        header = ("{" + ",".join(self._entries) + "}").encode().ljust(self._header_bytes)
+        self._spool.close(self._header_bytes.to_bytes(8, "little") + header)
 
 
 def read_header(path: Path) -> dict[str, Entry]:

@@ -1,4 +1,4 @@
-"""One rank's part of a dump, streamed to disk by a background thread."""
+"""One rank's part of a dump, streamed to disk. Equal tensors are stored once."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import contextlib
 import hashlib
 import json
 import os
-import queue
 import threading
+from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,15 @@ from alignment.dump.digest import digest_of
 from alignment.dump.dtypes import DTYPES, all_finite
 from alignment.dump.keys import SUMMARY_KINDS, Key
 from alignment.dump.model import Shape
+from alignment.dump.spool import Spool
 from alignment.dump.tensorfile import TensorFileWriter
 from alignment.errors import AlignError
 from alignment.files import write_atomic
 
-QUEUE_BYTES = 64 << 20
-QUEUE_TENSORS = 1024
 FILE_BYTES = 1 << 30
+REMEMBERED = 1 << 15  # how many of the latest distinct tensors a new one may share its bytes with
+
+Fields = dict[str, Any]  # of a record in the index
 
 
 @dataclass(frozen=True)
@@ -76,36 +79,43 @@ class DumpWriter:
         self._index_hash = hashlib.sha256()
         self._count = 0
         self._files: list[TensorFileWriter] = []
-        self._queue: queue.Queue[tuple[Label, Shape, np.ndarray | tuple[str, bool]] | None] = queue.Queue(QUEUE_TENSORS)
-        self._queued_bytes = 0
-        self._failure: Exception | None = None
-        self._thread = threading.Thread(target=self._drain, name="align-dump-writer", daemon=True)
-        self._thread.start()
+        self._stored: OrderedDict[str, Fields] = OrderedDict()  # by digest
+        self._failure: BaseException | None = None
+        self._lock = threading.Lock()  # a backward pass may run on several threads
+        self._spool = Spool()
 
     def add(self, label: Label, raw: np.ndarray) -> None:
         """Record stored elements. The caller may change `raw` as soon as this returns."""
         raw = _stored(raw, label)
+        digest = digest_of([raw], label.dtype, raw.shape)
         if self.digests_only and label.key.kind not in SUMMARY_KINDS:
-            self.add_digest(label, raw.shape, digest_of([raw], label.dtype, raw.shape), all_finite(raw, label.dtype))
+            self.add_digest(label, raw.shape, digest, all_finite(raw, label.dtype))
             return
-        self._raise_failure()
-        if self._queued_bytes + raw.nbytes > QUEUE_BYTES:
-            self._queue.join()
-            self._queued_bytes = 0
-        self._queued_bytes += raw.nbytes
-        self._queue.put((label, raw.shape, np.array(raw, order="C")))
+        with self._writing():
+            fields = self._stored.pop(digest, None) or {
+                "finite": all_finite(raw, label.dtype),
+                **self._store(label.key, raw, label.dtype),
+            }
+            self._stored[digest] = fields
+            if len(self._stored) > REMEMBERED:
+                self._stored.popitem(last=False)
+            self._write_record(label, raw.shape, {"digest": digest, **fields})
 
     def add_digest(self, label: Label, shape: Shape, digest: str, finite: bool) -> None:
-        self._raise_failure()
-        self._queue.put((label, shape, (digest, finite)))
+        with self._writing():
+            self._write_record(label, shape, {"digest": digest, "finite": finite})
 
     def finish(
         self, info: dict[str, Any], settings: dict[str, dict[str, Any]] | None = None, *, into: Path | None = None
     ) -> None:
         """With `into`, the manifest waits in that folder for whoever knows that the whole run has ended well."""
-        self._stop()
-        self._raise_failure()
-        self.abandon()
+        try:
+            with self._writing():
+                self._index.close()
+                if self._files:
+                    self._files[-1].close()
+        finally:
+            self.abandon()
         manifest = {
             "format": layout.FORMAT,
             "version": layout.VERSION,
@@ -122,44 +132,33 @@ class DumpWriter:
 
     def abandon(self) -> None:
         """Close the files for good. Unless `finish` came first, the dump stays incomplete."""
-        self._stop()
-        self._failure = self._failure or AlignError(f"{self.directory}: the dump is closed, and takes nothing more")
+        with self._lock:
+            self._failure = self._failure or AlignError(f"{self.directory}: the dump is closed, and takes nothing more")
+            for close in (self._spool.stop, self._index.close):
+                with contextlib.suppress(OSError):
+                    close()
 
-    def _stop(self) -> None:
-        if self._thread.is_alive():
-            self._queue.put(None)
-            self._thread.join()
-
-    def _raise_failure(self) -> None:
-        if isinstance(self._failure, OSError):
-            raise AlignError(f"{self.directory}: cannot write: {self._failure.strerror}")
-        if self._failure:
-            raise self._failure
-
-    def _drain(self) -> None:
-        while (item := self._queue.get()) is not None:
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """After one failure every later call fails too, so a trainer that swallows it cannot finish the dump."""
+        with self._lock:
+            if self._failure:
+                raise self._failure
             try:
-                if not self._failure:
-                    self._write(*item)
-            except Exception as error:  # the training thread raises it; draining goes on so that it never blocks
+                yield
+            except OSError as error:
+                self._failure = AlignError(f"{self.directory}: cannot write: {error.strerror}")
+                raise self._failure from None
+            except BaseException as error:
                 self._failure = error
-            self._queue.task_done()
-        for close in (self._index.close, *(file.close for file in self._files[-1:])):
-            try:
-                close()
-            except Exception as error:
-                self._failure = self._failure or error
+                raise
 
-    def _write(self, label: Label, shape: Shape, content: np.ndarray | tuple[str, bool]) -> None:
-        record: dict[str, Any] = {**label.key._asdict(), "native": label.native, "dtype": label.dtype, "shape": shape}
-        if isinstance(content, tuple):
-            record["digest"], record["finite"] = content
-        else:
-            record["digest"] = digest_of([content], label.dtype, shape)
-            record["finite"] = all_finite(content, label.dtype)
-            name = "/".join(str(part) for part in (self._count, *label.key) if part is not None)
-            record["at"] = self._file_for(name).append(name, content, label.dtype)
-            record["file"] = len(self._files) - 1
+    def _store(self, key: Key, raw: np.ndarray, dtype: str) -> Fields:
+        name = "/".join(str(part) for part in (self._count, *key) if part is not None)
+        return {"at": self._file_for(name).append(name, raw, dtype), "file": len(self._files) - 1}
+
+    def _write_record(self, label: Label, shape: Shape, content: Fields) -> None:
+        record = {**label.key._asdict(), "native": label.native, "dtype": label.dtype, "shape": shape, **content}
         optional = {
             "place": label.place and vars(label.place),
             "sequence_axes": label.sequence_axes,
@@ -177,7 +176,8 @@ class DumpWriter:
             if current.data_bytes < FILE_BYTES and current.has_room_for(name):
                 return current
             current.close()
-        self._files.append(TensorFileWriter(self.directory / layout.tensor_file_name(self.rank, len(self._files))))
+        path = self.directory / layout.tensor_file_name(self.rank, len(self._files))
+        self._files.append(TensorFileWriter(path, self._spool))
         return self._files[-1]
 
 
@@ -188,7 +188,7 @@ def _stored(raw: np.ndarray, label: Label) -> np.ndarray:
     storage = DTYPES[label.dtype].storage
     if raw.dtype.itemsize != storage.itemsize or raw.dtype.kind not in ("f" if storage.kind == "f" else "iub"):
         raise AlignError(f"{label.key}: elements of {raw.dtype} are not how {label.dtype} is stored")
-    return raw.astype(storage, copy=False)
+    return np.asarray(raw, storage, order="C")
 
 
 def _seal(path: Path) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from alignment.dump.writer import DumpWriter, Label
 {before}
 writer = DumpWriter(pathlib.Path(sys.argv[1]))
 for step in range(1, 200):
-    writer.add(Label(Key(step, 0, "output", "x"), "float32"), numpy.ones(1 << 12, "float32"))
+    writer.add(Label(Key(step, 0, "output", "x"), "float32"), numpy.full(1 << 14, step, "float32"))
 {after}
 writer.finish(dict())
 """
@@ -200,6 +200,6 @@ def test_a_path_that_is_not_utf8_still_gives_a_result(tmp_path, write_dump, cli)
 
 
 def test_a_later_format_version_is_named(dump, reseal):
-    reseal(dump, version=2)
-    with pytest.raises(AlignError, match="format version 2; this release reads 1"):
+    reseal(dump, version=3)
+    with pytest.raises(AlignError, match="format version 3; this release reads 1 and 2"):
         open_dump(dump)

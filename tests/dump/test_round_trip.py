@@ -81,7 +81,6 @@ def test_a_dump_of_digests_keeps_its_losses_and_knows_of_nan(tmp_path):
 @pytest.mark.parametrize(("file_bytes", "name"), [(1000, "x"), (1 << 30, "x" * 1000)], ids=["data", "header"])
 def test_a_full_file_is_followed_by_another(tmp_path, monkeypatch, file_bytes, name):
     monkeypatch.setattr(writer_module, "FILE_BYTES", file_bytes)
-    monkeypatch.setattr(writer_module, "QUEUE_BYTES", 200)
     dump = round_trip(tmp_path, [(Label(Key(n + 1, 0, "output", name), "float32"), GRID + n) for n in range(100)])
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     assert [tensor.read()[0, 0] for tensor in dump.tensors.values()] == list(range(100))

@@ -5,6 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from alignment.dump.checkpoint import INDEX, WEIGHTS, open_checkpoint
+from alignment.dump.spool import Spool
 from alignment.dump.tensorfile import MAX_HEADER_BYTES, TensorFileWriter, read_header
 from alignment.errors import AlignError
 
@@ -50,8 +51,15 @@ def test_a_faulty_file_is_refused_by_name(tmp_path, content, message):
         read_header(tmp_path / WEIGHTS)
 
 
-def test_a_file_does_not_parse_until_it_is_closed(tmp_path):
-    writer = TensorFileWriter(tmp_path / WEIGHTS)
+@pytest.fixture
+def spool():
+    spool = Spool()
+    yield spool
+    spool.stop()
+
+
+def test_a_file_does_not_parse_until_it_is_closed(tmp_path, spool):
+    writer = TensorFileWriter(tmp_path / WEIGHTS, spool)
     writer.append("w", np.ones(1 << 16, np.float32), "float32")
     with pytest.raises(AlignError):
         read_header(writer.path)
@@ -59,8 +67,8 @@ def test_a_file_does_not_parse_until_it_is_closed(tmp_path):
     assert read_header(writer.path)["w"].shape == (1 << 16,)
 
 
-def test_names_never_overflow_into_the_data(tmp_path):
-    writer = TensorFileWriter(tmp_path / WEIGHTS, header_bytes=64)
+def test_names_never_overflow_into_the_data(tmp_path, spool):
+    writer = TensorFileWriter(tmp_path / WEIGHTS, spool, header_bytes=64)
     writer.append("w" * 100, GRID, "float32")
     with pytest.raises(AlignError, match="overflow"):
         writer.close()
