@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import shlex
+import sys
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -24,13 +26,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config", type=Path, metavar="PATH", help="the model's config.json, where a recipe's folder is not at hand"
     )
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="set a key or a setting aside: it is listed, and does not change the exit status; may be repeated",
+    )
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
 def execute(args: argparse.Namespace) -> int:
-    report = check_recipes(args.paddle, args.swift, world_size=args.world_size, config=args.config)
+    report = check_recipes(
+        args.paddle, args.swift, world_size=args.world_size, config=args.config, set_aside=args.ignore
+    )
     print(json.dumps(_record(report), default=str) if args.json else _render(report))
-    return ExitStatus.DIVERGED if report.findings else ExitStatus.ALIGNED
+    if report.findings:
+        return ExitStatus.DIVERGED
+    if report.open:
+        print(f"align: {args.paddle} and {args.swift}: {_why_open(report)}", file=sys.stderr)
+    return ExitStatus.ERROR if report.open else ExitStatus.ALIGNED
+
+
+def _why_open(report: Report) -> str:
+    flags = shlex.join(f"--ignore={name}" for name in report.open)
+    return (
+        f"could not compare {', '.join(report.open)}, which may change the numbers. "
+        f"If you have checked that the sides agree there, add: {flags}"
+    )
 
 
 def _record(report: Report) -> dict[str, Any]:
@@ -39,15 +62,15 @@ def _record(report: Report) -> dict[str, Any]:
         for finding in report.findings
     ]
     head = {"verdict": "different" if findings else "equal", "compared": len(report.equal) + len(findings)}
+    if report.open and not findings:
+        head |= {"verdict": "error", "error": _why_open(report)}
     return head | dataclasses.asdict(report) | {"findings": findings}
 
 
 def _render(report: Report) -> str:
     counts = f"{len(report.findings)} differ, {len(report.equal)} are equal, {len(report.not_compared)} not compared"
-    blocks = [
-        f"{'DIFFERENT' if report.findings else 'EQUAL'}  settings: {counts}",
-        *map(_render_finding, report.findings),
-    ]
+    word = "DIFFERENT" if report.findings else "INCOMPLETE" if report.open else "EQUAL"
+    blocks = [f"{word}  settings: {counts}", *map(_render_finding, report.findings)]
     for title, items in (("warnings", report.warnings), ("not compared", report.not_compared)):
         if items:
             blocks.append("\n".join([title, *(_wrap("  - ", item) for item in items)]))

@@ -42,6 +42,18 @@ paddle:
   expert_model_parallel_size: -1
   sep_parallel_size: -1
   sequence_parallel: false
+  stage: SFT
+  num_train_epochs: 1.0
+  dataset_type: iterable
+  truncation_strategy: delete
+  lora_rank: 8
+  rslora: false
+  hidden_dropout_prob: 0.0
+  attention_probs_dropout_prob: 0.0
+  label_smoothing: 0.0
+  beta: 0.1
+  loss_type: sigmoid
+  router_z_loss_coef: null
 
 swift:
   model: null
@@ -87,6 +99,20 @@ swift:
   context_parallel_size: 1
   expert_model_parallel_size: 1
   sequence_parallel: false
+  rlhf_type: null
+  streaming: false
+  truncation_strategy: null
+  loss_scale: default
+  lora_rank: 8
+  lora_alpha: 32.0
+  lora_dropout: 0.05
+  use_rslora: false
+  target_modules: [all-linear]
+  target_regex: null
+  label_smoothing: 0.0
+  beta: null
+  loss_type: null
+  moe_z_loss_coeff: null
 
 # Defaults of the model's configuration, which no argument class declares.
 paddle_model:
@@ -97,3 +123,94 @@ swift_model:
   dsa_indexer_rotary_interleaved: false
   moe_router_score_function: softmax
   qk_layernorm: false
+  hidden_dropout: 0.0
+  attention_dropout: 0.0
+
+# Keys that are not compared. A recipe that gives one of these values is the same as one that leaves the key out.
+paddle_other:
+  continue_training: true
+  mix_strategy: concat
+  num_samples_each_epoch: 6000000
+  greedy_intokens: true
+  binpacking: true
+  truncate_packing: true
+  packing_interval: 1000
+  buffer_size: 500
+  encode_one_turn: true
+  split_multi_turn: false
+  max_prompt_len: 2048
+  enable_thinking: false
+  dataloader_drop_last: false
+  distributed_dataloader: false
+  ignore_data_skip: false
+  remove_unused_columns: true
+  make_offline_data: false
+  autotuner_benchmark: false
+  enable_auto_parallel: false
+  neftune: false
+  neftune_noise_alpha: 5.0
+  lora: false
+  lora_alpha: -1
+  lora_plus_scale: 1.0
+  rslora_plus: false
+  num_cycles: 0.5
+  lr_end: 1.0e-7
+  power: 1.0
+  scale_loss: 32768
+  use_lowprecision_moment: false
+  pp_delay_scale_loss: true
+  use_fp8: false
+  moe_dropout_prob: 0.0
+  token_balance_loss: false
+  use_global_causal_attn: false
+  use_filtered_label_loss: false
+  mtp_attention_flexible: false
+  mtp_distillation_loss: false
+  moe_router_load_balancing_type: seq_aux_loss
+  moe_router_force_load_balancing: false
+  moe_expert_capacity_factor: 0.0
+  moe_pad_expert_input_to_capacity: false
+  moe_token_drop_policy: probs
+  reference_free: false
+  normalize_logps: false
+  pref_loss_ratio: 1.0
+  sft_loss_ratio: 0.0
+
+swift_other:
+  finetune: true
+  perform_initialization: false
+  load_args: false
+  split_dataset_ratio: 0.0
+  group_by_length: false
+  data_sharding: false
+  strict: false
+  remove_unused_columns: true
+  padding_side: right
+  packing_strategy: binpack
+  add_non_thinking_prefix: true
+  data_parallel_random_init: false
+  freeze_vit: true
+  freeze_aligner: true
+  trainable_parameters: []
+  modules_to_save: []
+  adapters: []
+  external_plugins: []
+  callbacks: []
+  lora_bias: none
+  lr_warmup_init: 0.0
+  weight_decay_incr_style: constant
+  apply_wd_to_qk_layernorm: false
+  use_precision_aware_optimizer: false
+  main_params_dtype: fp32
+  exp_avg_dtype: fp32
+  exp_avg_sq_dtype: fp32
+  fp8_param_gather: false
+  moe_pad_expert_input_to_capacity: false
+  moe_token_drop_policy: probs
+  mtp_decoder_input_detach: false
+  mtp_shared_weights: false
+  dsa_indexer_use_sparse_loss: false
+  enable_dft_loss: false
+  enable_channel_loss: false
+  reference_free: false
+  bridge_backend: mcore-bridge

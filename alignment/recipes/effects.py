@@ -19,9 +19,16 @@ class Effect(NamedTuple):
 _BETA = "Adam's bias correction cancels it at step 1, so the weights part at the second update, and the losses after it"
 _RATE = "the learning rates differ from this step on"
 _KERNELS = "other kernels are chosen, so the bits differ; the logic does not"
+_DROPOUT = "activations are dropped at different rates"
+_ADAPTER_SCALE = "the adapters are scaled differently; they start at zero, so it shows first in their gradients"
 
 EFFECTS = {
     "tuning": Effect("load", "one side trains adapters, and the other the weights"),
+    "objective": Effect("load", "the sides train for different objectives, on differently built batches"),
+    "lora_rank": Effect("load", "the adapters have different shapes"),
+    "lora_targets": Effect("load", "different modules get adapters"),
+    "epochs": Effect("load", "the runs have different lengths, unless the size of the data makes them equal"),
+    "truncation": Effect("load", "a sample that is too long is cut or dropped differently"),
     "precision": Effect("load", "the weights are held in different dtypes, so every tensor differs"),
     "steps": Effect("load", "one run ends earlier"),
     "global_batch_size": Effect("load", "a step takes a different number of samples"),
@@ -40,6 +47,17 @@ EFFECTS = {
         "rows are padded to different multiples, which changes per-token hashes, the indexer's loss and top-k ties",
     ),
     "mtp_layers": Effect("load", "the models differ in their MTP layers, and so in every gradient"),
+    "fp8": Effect("forward", "matrix products are computed in different formats"),
+    "hidden_dropout": Effect("forward", _DROPOUT),
+    "attention_dropout": Effect("forward", _DROPOUT),
+    "label_smoothing": Effect("forward", "the recipes ask for different losses; stock trainers read it only in DPO"),
+    "dpo_beta": Effect("forward", "the preference losses differ"),
+    "dpo_loss": Effect("forward", "the preference losses differ"),
+    "lora_alpha": Effect("backward", _ADAPTER_SCALE),
+    "rslora": Effect("backward", _ADAPTER_SCALE),
+    "lora_dropout": Effect("backward", "the adapters' inputs are dropped at different rates"),
+    "frozen": Effect("backward", "different parameters are trained"),
+    "z_loss_weight": Effect("backward", "the routers' gradients differ, and those of all that lies before them"),
     "deterministic_mode": Effect("forward", _KERNELS),
     "use_accuracy_compatible": Effect("forward", _KERNELS),
     "mtp_loss_weight": Effect("backward", "the MTP loss pulls with a different weight on every parameter"),
@@ -83,10 +101,11 @@ def first_step(name: str, paddle: Settings, swift: Settings) -> int:
 
 def _rate(settings: Settings, step: int) -> float:
     """Exact enough to tell where two schedules part. All but the constant one start to fall right after warm-up."""
-    peak, warmup, floor, length = (
-        settings[name].value or 0 if name in settings else 0
+    values = (
+        settings[name].value if name in settings else 0
         for name in ("learning_rate", "warmup_steps", "min_lr", "decay_steps")
     )
+    peak, warmup, floor, length = (value if isinstance(value, int | float) else 0 for value in values)
     done, style = step - 1, settings["lr_schedule"].value
     if done < warmup:
         return float(peak * done / warmup)

@@ -58,6 +58,11 @@ def has_indexer(config: Config) -> bool:
     return config.get("model_type") == "glm_moe_dsa" or "index_topk" in config
 
 
+def finding_names(*configs: Config) -> set[str]:
+    keys = {OFFSET, *(row[1] for row in _ABSENT_KEYS), *(key for config in configs for key in config)}
+    return {f"config.{key}" for key in keys}
+
+
 def unequal_keys(paddle: Config, swift: Config) -> Iterator[Difference]:
     for key in sorted((paddle.keys() | swift.keys()) - _BOOKKEEPING):
         if paddle.get(key) != swift.get(key) and not key.endswith("_version"):

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from alignment.errors import AlignError
+from alignment.recipes import tuning
 from alignment.recipes.layout import Layout
-from alignment.recipes.recipe import Recipe, Settings, Value
+from alignment.recipes.recipe import NO_EPOCHS, WHOLE_RUN, Recipe, Settings, Value, same, share_of_run
 
 _PLAIN = {
     "seed": ("seed", int),
     "max_length": ("max_seq_len", int),
+    "truncation": ("truncation_strategy", str),
+    "hidden_dropout": ("hidden_dropout_prob", float),
     "packing": ("packing", bool),
     "padding_free": ("padding_free", bool),
     "learning_rate": ("learning_rate", float),
@@ -33,18 +38,22 @@ def is_for_cli(recipe: Recipe) -> bool:
     return bool(_CLI_KEYS & recipe.given.keys())
 
 
-def resolve(recipe: Recipe, layout: Layout, world_size: int) -> Settings:
+def resolve(recipe: Recipe, layout: Layout, world_size: int, config: dict[str, Any]) -> Settings:
+    """`config` is the model's config.json, or empty."""
     settings = {name: recipe.value(key, kind) for name, (key, kind) in _PLAIN.items()}
-    steps = recipe.get("max_steps", int)
-    # `random_shuffle` belongs to the command's data sets. A script on the bare Trainer has it only if it says so.
-    shuffles = ["random_shuffle"] * (is_for_cli(recipe) or "random_shuffle" in recipe.given) + ["dataloader_shuffle"]
-    shuffled = [recipe.get(key, bool) for key in shuffles]
-    tuning = recipe.get("fine_tuning", str).lower()
-    settings |= {
-        "tuning": Value("lora" if tuning == "lora" and is_for_cli(recipe) else "full", recipe.source("fine_tuning")),
+    steps, epochs = recipe.get("max_steps", int), recipe.value("num_train_epochs", float)
+    if same(recipe.given.get("do_train"), True):
+        recipe.mark_unused("do_train")
+    if same(recipe.given.get("train_dataset_prob"), 1):  # the share of the only data set
+        recipe.mark_unused("train_dataset_prob")
+    settings |= tuning.of_paddle(recipe, for_cli=is_for_cli(recipe)) | {
+        "epochs": Value(NO_EPOCHS, "max_steps overrides num_train_epochs") if steps > 0 else epochs,
+        "attention_dropout": recipe.or_config("attention_probs_dropout_prob", float, config, "attention_dropout"),
+        "z_loss_weight": recipe.or_else("router_z_loss_coef", float, 0.0),
+        "fp8": recipe.or_else("fp8", str, "off"),
         "precision": _precision(recipe),
         "steps": Value(steps if steps > 0 else None, recipe.source("max_steps")),
-        "shuffle": Value(any(shuffled), recipe.source(*shuffles)),
+        "shuffle": _shuffle(recipe),
         "padding": _padding(recipe, layout),
         "mtp_layers": _mtp_layers(recipe),
         "optimizer": recipe.value("optim", str),
@@ -52,6 +61,20 @@ def resolve(recipe: Recipe, layout: Layout, world_size: int) -> Settings:
         "loss_gradient_dtype": Value("float32", "its cross-entropy"),
     }
     return settings | _batch(recipe, layout.data_parallel(world_size)) | _schedule(recipe, settings["steps"])
+
+
+def _shuffle(recipe: Recipe) -> Value:
+    """`random_shuffle` belongs to the command's data sets, and `dataloader_shuffle` to the Trainer's sampler."""
+    kind = recipe.get("dataset_type", str).lower()
+    shuffled = {key: recipe.get(key, bool) for key in ("random_shuffle", "dataloader_shuffle")}
+    # A script on the bare Trainer has the command's keys only if it gives them.
+    has = {key: is_for_cli(recipe) or key in recipe.given for key in ("random_shuffle", "dataset_type")}
+    if not has["random_shuffle"] or kind in ("pretrain", "offline"):
+        del shuffled["random_shuffle"]
+    if has["dataset_type"] and kind not in ("map", "pretrain", "offline"):
+        reason = f"{recipe.source('random_shuffle')}; an iterable data set has no sampler for dataloader_shuffle"
+        return Value(shuffled.get("random_shuffle", False), reason)
+    return Value(any(shuffled.values()), recipe.source(*shuffled))
 
 
 def _precision(recipe: Recipe) -> Value:
@@ -100,12 +123,13 @@ def _schedule(recipe: Recipe, steps: Value) -> Settings:
     if style == "constant":
         warmup = Value(0, "the constant schedule ignores warm-up; constant_with_warmup does not")
     elif warmup.value <= 0 and ratio:
-        warmup = Value(steps.value and int(min(ratio, 1) * steps.value), "warmup_ratio x max_steps, rounded down")
+        length = int(min(ratio, 1) * steps.value) if steps.value else share_of_run(ratio)
+        warmup = Value(length, "warmup_ratio x max_steps, rounded down")
     settings = {
         "lr_schedule": Value(style.removesuffix("_with_warmup"), recipe.source("lr_scheduler_type")),
         "warmup_steps": warmup,
     }
     if not style.startswith("constant"):
-        settings["decay_steps"] = decay if (decay.value or 0) > 0 else steps
+        settings["decay_steps"] = decay if (decay.value or 0) > 0 else steps._replace(value=steps.value or WHOLE_RUN)
         settings["min_lr"] = floor if style == "cosine" else Value(0.0, "only the cosine schedule has a min_lr")
     return settings

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +19,11 @@ EXTRA = "megatron_extra_kwargs"
 
 _MAX_COUNT = 10**12
 _FORK_DEFAULTS = {"deterministic_mode": False, "use_accuracy_compatible": False}
+# What paddleformers-cli always does. It has no keys for these, but a fork may, and would spell them as ms-swift does.
+_PADDLE_FIXED = {"lora_dropout": 0.0, "target_modules": ["all-linear"]}
+# A key that both trainers have, with the same meaning.
+_SHARED_KEYS = ("moe_router_load_balancing_type", "enable_thinking")
+_WANTED = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text", list: "a list of names"}
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -27,6 +33,14 @@ class Value(NamedTuple):
 
 
 Settings = dict[str, Value]
+
+# Values of a run whose length is given in epochs, and so depends on its data.
+WHOLE_RUN = "the whole run"
+NO_EPOCHS = "not used"
+
+
+def share_of_run(fraction: float) -> str | int:
+    return f"{fraction:g} of the run" if fraction else 0
 
 
 @functools.cache
@@ -40,8 +54,13 @@ class Recipe:
         self.given = {str(key): value for key, value in read_yaml_mapping(path).items() if value is not None}
         self.defaults = _FORK_DEFAULTS | defaults()[stack] | defaults()[f"{stack}_model"]
         self.read: set[str] = set()
+        self.unused: set[str] = set()  # keys that have no effect, given the others
         self._check_vocabulary()
+        self.defaults |= defaults()[f"{stack}_other"] | (_PADDLE_FIXED if stack == "paddle" else {})
+        self.shared_defaults = self.defaults.keys() & _SHARED_KEYS
         self._spelling = self._merge_extra() if stack == "swift" else {}
+        if stack == "swift" and isinstance(self.given.get("ENV"), dict):
+            self.given |= {f"ENV.{name}": value for name, value in self.given.pop("ENV").items()}
 
     def _check_vocabulary(self) -> None:
         other: Stack = "swift" if self.stack == "paddle" else "paddle"
@@ -63,6 +82,9 @@ class Recipe:
         self.given |= {str(key): value for key, value in extra.items() if value is not None}
         return {str(key): f"{EXTRA}.{key}" for key in extra}
 
+    def mark_unused(self, *patterns: str) -> None:
+        self.unused.update(key for key in self.given if any(fnmatchcase(key, pattern) for pattern in patterns))
+
     def spelling(self, key: str) -> str:
         return self._spelling.get(key, key)
 
@@ -75,19 +97,46 @@ class Recipe:
         raw = self.given.get(key, self.defaults[key])
         if raw is None:
             return None
-        value = _convert(raw[0] if isinstance(raw, list) and len(raw) == 1 else raw, kind)
+        value = _names(raw) if kind is list else _convert(_unwrapped(raw), kind)
         if value is None:
-            wanted = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}[kind]
-            raise AlignError(f"{self.path}: {self.spelling(key)} must be {wanted}, found {raw!r:.60}")
+            raise AlignError(f"{self.path}: {self.spelling(key)} must be {_WANTED[kind]}, found {raw!r:.60}")
         return value
 
     def value(self, key: str, kind: type) -> Value:
         return Value(self.get(key, kind), self.source(key))
 
+    def or_config(self, key: str, kind: type, config: dict[str, Any], config_key: str) -> Value:
+        own = self.value(key, kind)
+        if key not in self.given and isinstance(config.get(config_key), int | float):
+            return Value(config[config_key], f"{config_key} in config.json")
+        return own
+
+    def or_else(self, key: str, kind: type, absent: Any) -> Value:
+        return Value(self.get(key, kind) or absent, self.source(key))
+
     def count(self, key: str) -> int:
         if (value := self.get(key, int)) < 1:
             raise AlignError(f"{self.path}: {key} must be at least 1, found {value}")
         return int(value)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two raw values are equal, however they are spelt."""
+    a, b = _unwrapped(a), _unwrapped(b)
+    for kind in (float, bool):
+        ours, theirs = _convert(a, kind), _convert(b, kind)
+        if ours is not None and theirs is not None:
+            return bool(ours == theirs)
+    return bool(a == b)
+
+
+def _unwrapped(raw: Any) -> Any:
+    return raw[0] if isinstance(raw, list) and len(raw) == 1 else raw
+
+
+def _names(raw: Any) -> list[str] | None:
+    names = raw.split() if isinstance(raw, str) else raw
+    return sorted(set(names)) if isinstance(names, list) and all(isinstance(name, str) for name in names) else None
 
 
 def _convert(raw: Any, kind: type) -> Any:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from alignment.errors import AlignError
+from alignment.recipes import tuning
 from alignment.recipes.layout import Layout
-from alignment.recipes.recipe import Recipe, Settings, Value
+from alignment.recipes.recipe import NO_EPOCHS, WHOLE_RUN, Recipe, Settings, Value, share_of_run
 
 _PLAIN = {
     "seed": ("seed", int),
-    "tuning": ("tuner_type", str),
+    "hidden_dropout": ("hidden_dropout", float),
     "packing": ("packing", bool),
     "adam_beta1": ("adam_beta1", float),
     "adam_beta2": ("adam_beta2", float),
@@ -24,24 +25,29 @@ _PLAIN = {
 }
 
 
-def resolve(recipe: Recipe, layout: Layout, world_size: int, config: dict[str, Any]) -> Settings:
+def resolve(
+    recipe: Recipe, layout: Layout, world_size: int, config: dict[str, Any], *, against_pretraining: bool = False
+) -> Settings:
     """`config` is the model's config.json, or empty."""
     settings = {name: recipe.value(key, kind) for name, (key, kind) in _PLAIN.items()}
-    shuffled = [recipe.get(key, bool) for key in ("dataset_shuffle", "train_dataloader_shuffle")]
     optimizer, precision = recipe.get("optimizer", str), _precision(recipe, config)
     fused = recipe.get("cross_entropy_loss_fusion", bool)
-    settings |= {
+    settings |= tuning.of_swift(recipe, against_pretraining=against_pretraining) | {
         "precision": precision,
         "float32_gradients": _float32_gradients(recipe, precision.value),
-        "steps": _steps(recipe),
-        "max_length": _or_config(recipe, "max_length", int, config, "max_position_embeddings"),
-        "shuffle": Value(any(shuffled), recipe.source("dataset_shuffle", "train_dataloader_shuffle")),
+        **_length(recipe),
+        "truncation": recipe.or_else("truncation_strategy", str, "delete"),
+        "attention_dropout": recipe.or_config("attention_dropout", float, config, "attention_dropout"),
+        "z_loss_weight": recipe.or_else("moe_z_loss_coeff", float, 0.0),
+        "fp8": recipe.or_else("fp8_format", str, "off"),
+        "max_length": recipe.or_config("max_length", int, config, "max_position_embeddings"),
+        "shuffle": _shuffle(recipe),
         "padding": _padding(recipe, layout),
         "padding_free": Value(
             recipe.get("padding_free", bool) or settings["packing"].value, recipe.source("padding_free")
         ),
         "mtp_layers": Value(recipe.get("mtp_num_layers", int) or 0, recipe.source("mtp_num_layers")),
-        "router_bias_rate": _or_config(recipe, "moe_router_bias_update_rate", float, config, "aux_loss_alpha"),
+        "router_bias_rate": recipe.or_config("moe_router_bias_update_rate", float, config, "aux_loss_alpha"),
         "optimizer": Value("adamw" if optimizer == "adam" else optimizer, recipe.source("optimizer")),
         "clip": Value(max(recipe.get("clip_grad", float), 0.0), recipe.source("clip_grad")),
         "loss_gradient_dtype": Value("bfloat16" if fused else "float32", recipe.source("cross_entropy_loss_fusion")),
@@ -49,18 +55,18 @@ def resolve(recipe: Recipe, layout: Layout, world_size: int, config: dict[str, A
     return settings | _batch(recipe, layout.data_parallel(world_size)) | _schedule(recipe, settings["steps"])
 
 
-def _or_config(recipe: Recipe, key: str, kind: type, config: dict[str, Any], config_key: str) -> Value:
-    own = recipe.value(key, kind)
-    if key not in recipe.given and isinstance(config.get(config_key), int | float):
-        return Value(config[config_key], f"{config_key} in config.json")
-    return own
+def _length(recipe: Recipe) -> Settings:
+    steps, epochs = recipe.value("train_iters", int), recipe.value("num_train_epochs", float)
+    if not epochs.value or recipe.get("streaming", bool):
+        return {"steps": steps, "epochs": Value(NO_EPOCHS, steps.source)}
+    return {"steps": Value(None, "num_train_epochs, which overrides train_iters"), "epochs": epochs}
 
 
-def _steps(recipe: Recipe) -> Value:
-    steps = recipe.value("train_iters", int)
-    return (
-        Value(None, "num_train_epochs, which overrides train_iters") if recipe.get("num_train_epochs", float) else steps
-    )
+def _shuffle(recipe: Recipe) -> Value:
+    shuffled = {key: recipe.get(key, bool) for key in ("dataset_shuffle", "train_dataloader_shuffle")}
+    if recipe.get("streaming", bool):  # a stream has no sampler
+        del shuffled["train_dataloader_shuffle"]
+    return Value(any(shuffled.values()), recipe.source(*shuffled))
 
 
 def _precision(recipe: Recipe, config: dict[str, Any]) -> Value:
@@ -109,9 +115,9 @@ def _schedule(recipe: Recipe, steps: Value) -> Settings:
     )
     if rate.value is None:
         rate = rate._replace(value=1e-5 if recipe.get("tuner_type", str) == "full" else 1e-4)
-    decay = steps if decay.value is None else decay
+    decay = steps._replace(value=steps.value or WHOLE_RUN) if decay.value is None else decay
     if (fraction := recipe.get("lr_warmup_fraction", float)) is not None:
-        length = fraction and decay.value and round(fraction * decay.value, 9)
+        length = share_of_run(fraction) if decay.value == WHOLE_RUN else round(fraction * decay.value, 9)
         warmup = Value(length, "lr_warmup_fraction x the schedule's length, not rounded")
     settings = {"learning_rate": rate, "lr_schedule": style, "warmup_steps": warmup}
     return settings if style.value == "constant" else settings | {"decay_steps": decay, "min_lr": floor}

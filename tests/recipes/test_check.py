@@ -1,4 +1,6 @@
 import json
+import shlex
+from pathlib import Path
 
 import pytest
 import yaml
@@ -37,6 +39,8 @@ SWIFT = {
     "clip_grad": 0,
     "megatron_extra_kwargs": '{"moe_router_bias_update_rate": 0}',
 }
+PADDLE_LORA = {"fine_tuning": "lora"}
+SWIFT_LORA = {"tuner_type": "lora", "lora_alpha": 16, "lora_dropout": 0}
 TP2_SP = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
 
 
@@ -97,7 +101,41 @@ def test_the_defaults_of_adam_beta2_part_at_the_second_update(check):
         ({"compute_type": "bf16"}, {"bf16": True, "accumulate_allreduce_grads_in_fp32": False}, []),
         ({}, {"cross_entropy_loss_fusion": None}, [(1, "backward", "loss_gradient_dtype")]),
         ({}, {"megatron_extra_kwargs": None}, [(1, "update", "router_bias_rate")]),
-        ({"dataloader_shuffle": None}, {}, [(1, "load", "shuffle")]),
+        ({"dataloader_shuffle": None}, {}, []),
+        ({"dataloader_shuffle": None}, {"dataset_shuffle": None}, [(1, "load", "shuffle")]),
+        ({"dataloader_shuffle": None, "dataset_type": "map"}, {}, [(1, "load", "shuffle")]),
+        ({"random_shuffle": None, "dataset_type": "offline"}, {}, []),
+        ({}, {"train_dataloader_shuffle": None, "streaming": True}, []),
+        ({"stage": "DPO"}, {}, [(1, "load", "objective")]),
+        ({}, {"rlhf_type": "dpo"}, [(1, "load", "objective")]),
+        ({"stage": "DPO", "beta": 0.2}, {"rlhf_type": "dpo"}, [(1, "forward", "dpo_beta")]),
+        ({"stage": "PT"}, {}, [(1, "load", "objective")]),
+        ({"stage": "PT"}, {"use_chat_template": False, "loss_scale": "all"}, []),
+        ({"hidden_dropout_prob": 0.1}, {}, [(1, "forward", "hidden_dropout")]),
+        ({"attention_probs_dropout_prob": 0.1}, {"attention_dropout": 0.2}, [(1, "forward", "attention_dropout")]),
+        ({"label_smoothing": 0.1}, {}, [(1, "forward", "label_smoothing")]),
+        ({"optim": "muon"}, {"muon_momentum": 0.5}, [(1, "update", "optimizer")]),
+        ({"truncate_packing": False}, {"packing_length": 9}, []),
+        ({"packing": True}, {}, [(1, "load", "packing")]),
+        ({"truncation_strategy": "right"}, {}, [(1, "load", "truncation")]),
+        ({"router_z_loss_coef": 1e-3}, {}, [(1, "backward", "z_loss_weight")]),
+        ({}, {"freeze_parameters": ["embedding"]}, [(1, "backward", "frozen")]),
+        ({"train_mtp_only": True}, {"freeze_parameters": [], "freeze_llm": "false"}, [(1, "backward", "frozen")]),
+        ({"num_train_epochs": 5}, {}, []),
+        ({"num_train_epochs": 2}, {"num_train_epochs": 2}, [(1, "load", "epochs")]),
+        ({"max_steps": None, "num_train_epochs": 2}, {"num_train_epochs": 3}, [(1, "load", "epochs")]),
+        ({"max_steps": None, "warmup_ratio": 0.1}, {"num_train_epochs": 1, "lr_warmup_fraction": 0.1}, []),
+        ({"max_steps": None, "warmup_ratio": 0.1}, {"num_train_epochs": 1}, [(1, "update", "warmup_steps")]),
+        ({"lora_rank": 4}, {"lora_rank": 64, "target_modules": ["linear_qkv"]}, []),
+        (PADDLE_LORA, SWIFT_LORA, []),
+        (PADDLE_LORA, SWIFT_LORA | {"lora_rank": 64}, [(1, "load", "lora_rank")]),
+        (PADDLE_LORA | {"lora_alpha": 32}, SWIFT_LORA | {"lora_alpha": 32}, [(1, "backward", "lora_alpha")]),
+        (PADDLE_LORA, SWIFT_LORA | {"lora_dropout": None}, [(1, "backward", "lora_dropout")]),
+        (PADDLE_LORA, SWIFT_LORA | {"use_rslora": True}, [(1, "backward", "rslora")]),
+        (PADDLE_LORA, SWIFT_LORA | {"target_modules": ["linear_qkv"]}, [(1, "load", "lora_targets")]),
+        (PADDLE_LORA, SWIFT_LORA | {"target_regex": ".*fc1"}, [(1, "load", "lora_targets")]),
+        ({"new_in_a_fork": 1}, {"new_in_a_fork": 2}, [(1, "load", "new_in_a_fork")]),
+        ({"new_in_a_fork": "1e-3"}, {"new_in_a_fork": 0.001}, []),
         (TP2_SP, TP2_SP, [(1, "load", "padding")]),
         ({"tensor_model_parallel_size": 2}, {"tensor_model_parallel_size": 2}, []),
         ({"mtp_num_layers": 1}, {"mtp_num_layers": 1}, []),
@@ -160,6 +198,64 @@ def test_what_is_unknown_is_never_called_equal(check):
     assert record["ignored"] == ["paddle: output_dir"]
 
 
+@pytest.mark.parametrize(
+    ("paddle", "swift", "shown"),
+    [
+        ({"neftune": True}, {}, "paddle: neftune = true"),
+        ({"do_train": False}, {}, "paddle: do_train = false"),
+        ({"adam_beta_1": 0.8, "odd key": [1]}, {}, "adam_beta_1 = 0.8"),
+        ({"num_hidden_layers": 2}, {}, "num_hidden_layers = 2"),
+        ({"train_dataset_prob": "0.3,0.7"}, {}, "train_dataset_prob = 0.3,0.7"),
+        ({"template": "qwen3"}, {"template": "glm4_5"}, "swift: template = glm4_5"),
+        ({"use_template": True}, {"use_chat_template": False}, "use_chat_template = false"),
+        ({"model_name_or_path": "org/small"}, {"model": "org/large"}, "may be different models"),
+        ({"optim": "muon"}, {"optimizer": "muon"}, "both use muon"),
+        (PADDLE_LORA | {"lora_plus_scale": 4}, SWIFT_LORA, "lora_plus_scale = 4"),
+        ({}, {"split_dataset_ratio": 0.1}, "split_dataset_ratio = 0.1"),
+        ({}, {"ENV": {"MAX_PIXELS": 9, "MY_TOKEN": "hunter22"}}, "ENV.MY_TOKEN = <redacted>"),
+        ({}, {"megatron_extra_kwargs": {"moe_router_bias_update_rate": 0, "x": 1}}, "megatron_extra_kwargs.x = 1"),
+        ({}, {"max_length": None}, "max_length: only a run can tell it for swift (default max_length); paddle has 64"),
+    ],
+)
+def test_what_could_change_the_answer_is_no_pass_until_it_is_set_aside(check, paddle, swift, shown):
+    done = check(paddle, swift, model=None)
+    assert done.status == 2 and done.out.startswith("INCOMPLETE") and shown in done.out
+    assert check(paddle, swift, "--json", model=None).json["verdict"] == "error"
+    advised = check(paddle, swift, *shlex.split(done.err.partition(" add: ")[2]), model=None)
+    assert advised.status == 0 and "set aside with --ignore" in " ".join(advised.out.split())
+
+
+def test_setting_one_name_aside_hides_no_other(check):
+    recipes = {"seed": 1, "neftune": True}, {}
+    assert [check(*recipes, "--ignore", name).status for name in ("seed", "neftune")] == [2, 1]
+    assert "seed is 1 on paddle and 42 on swift" in check(*recipes, "--ignore=seed", "--ignore=neftune").out
+    assert "did you mean 'neftune'" in check(*recipes, "--ignore=neftun").err
+
+
+def test_recipes_as_people_write_them_are_equal_and_every_key_is_accounted_for(check):
+    both = {"expert_model_parallel_size": 2, "recompute_granularity": "full", "logging_steps": 1, "save_steps": 50}
+    paddle = {"train_dataset_path": "p.jsonl", "train_dataset_type": "messages", "train_dataset_prob": "1.0"}
+    paddle |= {"template": "glm4_moe", "mix_strategy": "concat", "do_train": True, "continue_training": True}
+    paddle |= {
+        "use_expert_parallel": True,
+        "sharding": "stage1",
+        "_attn_implementation": "eager",
+        "num_train_epochs": 1,
+    }
+    swift = {"dataset": ["s.jsonl"], "template": "glm4_5", "split_dataset_ratio": 0, "finetune": "true"}
+    swift |= {"global_batch_size": 4, "moe_permute_fusion": False, "enable_thinking": False, "hub_token": "hunter22"}
+    swift |= {"ENV": {"NCCL_ALGO": "Ring"}, "moe_router_load_balancing_type": "none"}
+    done = check(both | paddle, both | swift, "--json")
+    assert (done.status, done.json["open"]) == (0, []) and "hunter22" not in done.out
+    listed = "\n".join(done.json["not_compared"])
+    assert all(part in listed for part in ('dataset = ["s.jsonl"]', "sharding = stage1", "ENV.NCCL_ALGO = Ring"))
+
+
+def test_the_example_is_equal(cli):
+    example = Path(__file__).parents[2] / "examples/glm45"
+    assert cli("check", example / "paddle.yaml", example / "swift.yaml").status == 0
+
+
 def test_equal_settings_that_the_stacks_treat_differently(check):
     done = check({"max_grad_norm": 1, "random_shuffle": True}, {"clip_grad": 1, "dataset_shuffle": True})
     assert done.status == 0
@@ -187,7 +283,11 @@ def test_bad_input(check, paddle, cause):
 
 def changes(stack):
     values = st.sampled_from([None, 0, -1, 2, 0.5, 1e308, 10**11, True, "", "x", "constant", [], [1, 2], {}])
-    return st.dictionaries(st.sampled_from(sorted(defaults()[stack])), values, max_size=2)
+    return st.dictionaries(
+        st.sampled_from(sorted({*defaults()[stack], *defaults()[f"{stack}_other"], "ENV", "freeze_llm"})),
+        values,
+        max_size=2,
+    )
 
 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])

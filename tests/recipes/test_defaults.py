@@ -16,10 +16,11 @@ from alignment.recipes.recipe import Recipe, defaults
 pytestmark = pytest.mark.stack
 
 PADDLE = """
-from paddleformers.cli.hparams import DataArguments, FinetuningArguments, ModelArguments
+from paddleformers.cli.hparams import DataArguments, FinetuningArguments, GeneratingArguments, ModelArguments
 from paddleformers.datasets.collate import calc_padding_size
 from paddleformers.transformers.configuration_utils import LlmMetaConfig
-arguments, model = declared(DataArguments, FinetuningArguments, ModelArguments), LlmMetaConfig._get_defaults()
+arguments = declared(DataArguments, FinetuningArguments, GeneratingArguments, ModelArguments)
+model = LlmMetaConfig._get_defaults()
 padding = lambda args: calc_padding_size(1, args)
 """
 SWIFT = """
@@ -33,7 +34,8 @@ padding = lambda args: get_padding_to(args) or 1
 """
 PROBE = """
 import dataclasses, json, sys, types
-declared = lambda *classes: {{f.name: f.default for each in classes for f in dataclasses.fields(each)}}
+default = lambda f: f.default if f.default_factory is dataclasses.MISSING else f.default_factory()
+declared = lambda *classes: {{f.name: default(f) for each in classes for f in dataclasses.fields(each)}}
 {imports}
 paddings = [padding(types.SimpleNamespace(**arguments | given)) for given in json.loads(sys.argv[1])]
 print(json.dumps([arguments, model, paddings], default=str))
@@ -58,14 +60,12 @@ def test_defaults_and_padding_are_the_librarys(tmp_path, stack, framework, impor
     done = subprocess.run(command, capture_output=True, text=True, cwd=locations.PACKAGE.parent)
     assert done.returncode == 0, done.stderr
     arguments, model, paddings = json.loads(done.stdout.splitlines()[-1])
-    assert {key: arguments[key] for key in defaults()[stack]} == defaults()[stack]
+    tabled = defaults()[stack] | defaults()[f"{stack}_other"]
+    assert {key: arguments[key] for key in tabled} == tabled
     assert {key: model[key] for key in defaults()[f"{stack}_model"]} == defaults()[f"{stack}_model"]
     for given, padding in zip(cases, paddings, strict=True):
         (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(given))
         recipe = Recipe(tmp_path / "recipe.yaml", stack)
         layout = Layout.of(recipe)
-        world = layout.smallest_world
-        settings = (
-            paddle.resolve(recipe, layout, world) if stack == "paddle" else swift.resolve(recipe, layout, world, {})
-        )
+        settings = {"paddle": paddle, "swift": swift}[stack].resolve(recipe, layout, layout.smallest_world, {})
         assert settings["padding"].value == padding, given
