@@ -32,7 +32,7 @@ class Attempt:
         importlib.import_module(f"alignment.cli.{self._command}").add_arguments(parser)
         words, flags = _read(argv[1:], parser)
         self._out: Path | None = Path(flags["--out"]) if flags.get("--out") else parser.get_default("out")
-        cases = [] if self._command in ("diff", "report") else [Path(word).stem for word in words]
+        cases = [] if self._command in ("diff", "report") else list(map(_case_name, words))
         places = {DEFAULT_ROOT / case / LATEST: case for case in cases if case not in ("", "..")}
         if self._out:
             places = {self._out: next(iter(cases), "")}
@@ -78,6 +78,11 @@ def _read(argv: Sequence[str], parser: argparse.ArgumentParser) -> tuple[list[st
         else:
             words.append(word)
     return words, flags
+
+
+def _case_name(word: str) -> str:
+    is_path = os.sep in word or word.endswith((".yaml", ".yml")) or os.path.isfile(word)  # noqa: PTH113 (never raises)
+    return Path(word).stem if is_path else word
 
 
 def _has_runs(folder: Path) -> bool:

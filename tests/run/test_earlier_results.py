@@ -79,6 +79,12 @@ def test_an_interrupt_or_an_internal_error_leaves_no_pass(cli, monkeypatch, wher
     assert (cli("run", "mine.yaml", "--out", "out").status, cli("report", "out").status, kept("out")) == (2, 2, [True])
 
 
+def test_a_name_with_a_dot_is_not_taken_for_another_case(cli):
+    shutil.copytree("runs/other", "runs/mine.v2", symlinks=True)
+    assert cli("run", "mine.v2").status == 2
+    assert [cli("report", f"runs/{case}/latest").status for case in ("mine.v2", "mine")] == [2, 0]
+
+
 def test_a_secret_on_a_bad_command_line_is_not_saved(cli):
     assert "hunter22" in cli("run", "mine.yaml", "--out", "out", "--evn=HF_TOKEN=hunter22").err
     assert "HF_TOKEN=<redacted>" in Result.load(Path("out")).error
