@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import re
 
 from alignment.dump.readers.options import MAIN, ReadOptions
@@ -24,7 +25,20 @@ def _order(text: str) -> tuple[str, ...]:
 def add_read_arguments(parser: argparse.ArgumentParser, *, pair: bool = True) -> None:
     """Without `pair`, the command reads one input."""
     group = parser.add_argument_group("reading")
-    group.add_argument("--steps", type=positive, metavar="N", help="refuse an input that lacks any of steps 1 to N")
+    group.add_argument("--steps", type=positive, metavar="N", help="refuse an input that does not reach step N")
+    group.add_argument(
+        "--common-steps", action="store_true", help="of logged losses, compare only the steps that both sides logged"
+    )
+    group.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="leave out a file of a directory, an array or a loss term (a glob); may be repeated",
+    )
+    group.add_argument(
+        "--uint16", choices=("bfloat16", "integer"), help="what uint16 arrays hold: Paddle saves bfloat16 as uint16"
+    )
     group.add_argument(
         "-m",
         "--microbatches",
@@ -48,4 +62,5 @@ def add_read_arguments(parser: argparse.ArgumentParser, *, pair: bool = True) ->
 
 
 def read_options(args: argparse.Namespace) -> ReadOptions:
-    return ReadOptions(args.microbatches, args.order_a, args.order_b, args.steps, args.verify, args.allow_pickle)
+    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(ReadOptions)}
+    return dataclasses.replace(ReadOptions(**values), ignore=tuple(args.ignore))

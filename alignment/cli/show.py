@@ -46,6 +46,7 @@ def execute(args: argparse.Namespace) -> int:
     entries = [_details(tensor, args.at) if named else _entry(tensor) for tensor in tensors]
     if args.json:
         about = {"path": str(dump.path), "format": dump.format, "steps": dump.steps, "info": dump.info}
+        about |= {"files": list(map(str, dump.files)), "left_out": [part.text for part in dump.left_out]}
         print(json.dumps(_plain({**about, "tensors": entries})))
     else:
         print("\n\n".join(map(_render_details, entries)) if named else _render_list(dump, entries))
@@ -139,7 +140,8 @@ def _render_list(dump: Dump, entries: list[dict[str, Any]]) -> str:
     steps = f"steps {dump.steps[0]} to {dump.steps[-1]}" if len(dump.steps) > 1 else f"step {dump.steps[0]}"
     title = f"{dump.path}: {dump.format}, {steps}; {len(entries):,} of {len(dump.tensors):,} tensors"
     table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join([title, *(f"note: {note}" for note in dump.info["notes"]), "", *table])
+    remarks = [f"note: {note}" for note in dump.info["notes"]] + [f"left out: {part.text}" for part in dump.left_out]
+    return "\n".join([title, *map(_printable, remarks), "", *table])
 
 
 def _render_details(entry: dict[str, Any]) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from alignment.dump.dtypes import BY_CODE, DTYPES
-from alignment.dump.model import FileStorage, Shape, parse_shape
+from alignment.dump.model import FileStorage, Shape, parse_shape, parse_sizes
 from alignment.dump.spool import Spool
 from alignment.errors import AlignError
 from alignment.files import parse_json
@@ -57,8 +57,11 @@ class TensorFileWriter:
         self._spool.close(self._header_bytes.to_bytes(8, "little") + header)
 
 
-def read_header(path: Path) -> dict[str, Entry]:
-    """Where each tensor lies, in file order, having checked that the tensors fill the file exactly."""
+def read_header(path: Path, unsupported: dict[str, tuple[Entry, int]] | None = None) -> dict[str, Entry]:
+    """Where each tensor lies, in file order, having checked that the tensors fill the file exactly.
+
+    A tensor of a dtype that we lack is an error, or goes to `unsupported` as plain bytes, with their number.
+    """
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
@@ -75,7 +78,14 @@ def read_header(path: Path) -> dict[str, Entry]:
         header.pop("__metadata__", None)
         for name, item in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):
             if item["dtype"] not in BY_CODE:
-                raise AlignError(f"{path}: {name} has the unsupported dtype {item['dtype']}")
+                if unsupported is None:
+                    raise AlignError(f"{path}: {name} has the unsupported dtype {item['dtype']}")
+                start, (first, end) = end, parse_sizes(item["data_offsets"])
+                if not start == first <= end:
+                    raise AlignError(f"{path}: the offsets of {name} do not match its neighbours")
+                raw = FileStorage(path, 8 + length + start, np.dtype("u1"))
+                unsupported[name] = Entry(str(item["dtype"]), parse_shape(item["shape"]), raw), end - start
+                continue
             dtype, shape = BY_CODE[item["dtype"]], parse_shape(item["shape"])
             storage = DTYPES[dtype].storage
             start, end = end, end + math.prod(shape) * storage.itemsize

@@ -33,7 +33,7 @@ def test_nan_gaps_and_short_runs_never_pass(files, diff, refusal, kind):
     def pair(losses):
         return (files.losses(kind, name, losses) for name in "ab")
 
-    assert diff(*pair([3, float("nan"), 1]))["status"] == 1
+    assert diff(*pair([3, float("nan"), 1]))["status"] == (2 if kind == "golden" else 1)
     assert "step 2 is missing" in refusal(*pair({1: 3, 3: 1}))
     assert "step 1 is missing" in refusal(*pair({2: 3, 3: 1}))
     assert "4 steps are required" in refusal(*pair(LOSSES), "--steps", 4)
@@ -73,7 +73,8 @@ def test_text_that_went_through_a_browser_or_a_spreadsheet(files, diff, kind, cl
 def test_a_logging_interval(files, diff, refusal):
     a, b = (files.losses("swift", name, {1: 4, 5: 3, 10: 2, 12: 1}) for name in "ab")
     assert "only every 5 steps" in diff(a, b)["notes"]
-    assert "step 2 is missing" in refusal(a, b, "--steps", 12)
+    assert diff(a, b, "--steps", 12)["status"] == 0
+    assert "13 steps are required" in refusal(a, b, "--steps", 13)
     assert "step 2 is missing" in refusal(a, files.losses("raw", "c", [1] * 12))
     assert "step 10 is missing" in refusal(*(files.losses("swift", n, {1: 4, 5: 3, 15: 2, 20: 1}) for n in "ab"))
 
@@ -120,4 +121,4 @@ def test_a_directory_is_read_by_what_both_sides_hold(files, diff):
     assert result["evidence"] == "numbers"
     assert "not compared: anchor log" in result["notes"]
     files.write("b/workerlog.0", files.anchors(LOSSES))
-    assert diff(files.path("a"), files.path("b"))["evidence"] == "digests"
+    assert diff(files.path("a"), files.path("b"))["compared"] == 3 * len(LOSSES)

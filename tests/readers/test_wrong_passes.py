@@ -49,8 +49,8 @@ def test_nan_against_nan(files, diff):
     assert_diverged(diff(a, b), step=2)
 
 
-def test_a_golden_step_that_is_nan_on_both_sides(files, diff):
-    assert_diverged(diff(*(files.losses("golden", name, [3, NAN, 1]) for name in "ab")), step=2)
+def test_a_golden_step_that_is_nan_on_both_sides(files, refusal):
+    assert "cannot tell a NaN" in refusal(*(files.losses("golden", name, [3, NAN, 1]) for name in "ab"))
 
 
 def test_a_golden_step_that_is_absent_on_both_sides(files, refusal):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from alignment.dump.model import Dump
+from alignment.dump.model import Dump, LeftOut
 from alignment.dump.readers.anchors import FINAL, PER_TOKEN, name_of
 from alignment.dump.readers.options import ReadOptions
 from alignment.errors import AlignError
@@ -19,6 +19,7 @@ def pair_anchors(a: Dump, b: Dump, options: ReadOptions) -> None:
     common = [loss for loss in options.order_a if loss in options.order_b]
     if alone := sorted(set(options.order_a) ^ set(options.order_b)):
         notes.append(f"only one side prints the loss {' and '.join(alone)}, which was not compared")
+        a.left_out.append(LeftOut(f"the anchors of {' and '.join(alone)}, which the other order does not name", False))
     for dump in (a, b):
         _rename(dump, common, ranks_a)
     _settle_by_hash(a, b)
@@ -37,6 +38,12 @@ def _rename(dump: Dump, losses: list[str], ranks: list[int]) -> None:
         for kind in (PER_TOKEN, FINAL)
         for loss in losses
     }
+    if spoilt := next(
+        (key for key, tensor in dump.tensors.items() if key.name not in names and not tensor.finite), None
+    ):
+        dump.left_out.append(
+            LeftOut(f"{dump.path}: {spoilt} is NaN or Inf, and the other side does not print it", True)
+        )
     keys = {key: key._replace(name=names[key.name]) for key in dump.tensors if key.name in names}
     dump.tensors = {new: dataclasses.replace(dump.tensors[old], key=new) for old, new in keys.items()}
 

@@ -9,7 +9,6 @@ import functools
 import hashlib
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,8 +17,9 @@ import numpy as np
 
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Piece, Shape, Tensor
-from alignment.dump.readers.logs import NUMBER, last_digit, lines_of, log_files, mentions
 from alignment.dump.readers.options import MAIN, ReadOptions
+from alignment.dump.readers.series import BadRecord, last_digit
+from alignment.dump.readers.text import NUMBER
 from alignment.errors import AlignError
 
 PER_TOKEN, FINAL = "per_token_loss", "final_loss"
@@ -34,6 +34,7 @@ _RECORD = re.compile(
 _NONFINITE_BITS = (0x7FC00000, 0xFFC00000, 0x7FFFFFFF, 0x7F800000, 0xFF800000)
 _MAX_TOKENS_TO_HASH = 1 << 22
 _MAX_NEIGHBOURS = 64
+_MD5_OF_NOTHING = hashlib.md5(usedforsecurity=False).hexdigest()
 
 
 class Record(NamedTuple):
@@ -49,13 +50,9 @@ def name_of(kind: str, loss: str, rank: int) -> str:
     return f"{kind}.rank{rank}" if loss == MAIN else f"{kind}.{loss}.rank{rank}"
 
 
-def recognise(path: Path) -> bool:
-    return mentions(path, _START)
-
-
-def read(path: Path, options: ReadOptions) -> Dump:
+def read(path: Path, files: dict[Path, Streams], options: ReadOptions) -> Dump:
     notes: list[str] = []
-    streams = _merge_files(path, notes)
+    streams = _merge_files(files, notes)
     order = options.order_a
     per_step = options.microbatches * len(order)
     steps = _whole_steps(path, streams, per_step, options.steps, notes)
@@ -70,29 +67,32 @@ def read(path: Path, options: ReadOptions) -> Dump:
     if all(kind == PER_TOKEN for _, kind in streams):
         notes.append(f"{path} has no {FINAL} lines, so a loss that is NaN at only some tokens would go unseen")
     ranks = sorted({rank for rank, _ in streams})
-    return Dump(path, tensors, info={"evidence": "digests", "notes": notes, "ranks": ranks})
+    info = {"evidence": "digests", "notes": notes, "ranks": ranks}
+    return Dump(path, tensors, "anchor log", info, files=list(files))
 
 
-def _parse(file: Path) -> Streams:
-    streams: Streams = defaultdict(list)
-    for number, line in lines_of(file):
-        if "_loss:" not in line:
-            continue
-        records = _RECORD.findall(line)
-        if len(records) != len(_START.findall(line)):
-            raise AlignError(f"{file}, line {number}: an anchor is truncated or garbled: {line.strip()[-120:]!r}")
-        for token_rank, shape, final_rank, printed, md5 in records:
-            stream = (int(token_rank), PER_TOKEN) if token_rank else (int(final_rank), FINAL)
-            streams[stream].append(Record(md5.lower(), tuple(map(int, re.findall(r"\d+", shape))), printed))
-    return streams
+def take_records(line: str, streams: Streams) -> tuple[str, bool]:
+    """Add the anchors of a line to `streams`. Returns the rest of the line, and whether it had any."""
+    records = _RECORD.findall(line)
+    if len(records) != len(_START.findall(line)):
+        raise BadRecord(f"an anchor is truncated or garbled: {line.strip()[-120:]!r}")
+    for token_rank, sizes, final_rank, printed, md5 in records:
+        shape = tuple(map(int, re.findall(r"\d+", sizes)))
+        if token_rank and not (shape and all(shape)):
+            raise BadRecord(f"{PER_TOKEN} has the empty shape {list(shape)}, so its hash proves nothing")
+        if md5.lower() == _MD5_OF_NOTHING:
+            raise BadRecord("an anchor has the hash of an empty tensor, which proves nothing")
+        stream = (int(token_rank), PER_TOKEN) if token_rank else (int(final_rank), FINAL)
+        streams[stream].append(Record(md5.lower(), shape, printed))
+    return _RECORD.sub("", line), bool(records)
 
 
-def _merge_files(path: Path, notes: list[str]) -> Streams:
+def _merge_files(files: dict[Path, Streams], notes: list[str]) -> Streams:
     """Launchers copy a rank's output into a second log. Counting it twice would invent steps."""
     streams: Streams = {}
     source: dict[tuple[int, str], Path] = {}
-    for file in log_files(path):
-        for stream, records in _parse(file).items():
+    for file, found in files.items():
+        for stream, records in found.items():
             first = source.setdefault(stream, file)
             if streams.setdefault(stream, records) != records:
                 raise AlignError(f"{first} and {file} hold different anchors of rank {stream[0]}; name one run's logs")
@@ -119,6 +119,13 @@ def _whole_steps(path: Path, streams: Streams, per_step: int, required: int | No
     raise AlignError(
         f"{path}: truncated inside step {steps + 1}: {most} lines, and a step has {per_step}"
         " (--microbatches times the losses in the order)"
+    )
+
+
+def has_nan(streams: Streams) -> bool:
+    records = (record for stream in streams.values() for record in stream)
+    return any(
+        r.md5 in _nonfinite_hashes(math.prod(r.shape)) or not math.isfinite(float(r.printed or 0)) for r in records
     )
 
 

@@ -1,85 +1,92 @@
-"""Named arrays: a .safetensors, .npz or .npy file, a directory of them, or a Hugging Face checkpoint."""
+"""Named arrays: the files of safetensors, numpy, torch and Paddle, alone or as a checkpoint's weights."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import re
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
-from alignment.dump.checkpoint import INDEX, WEIGHTS, file_tensors, open_checkpoint
+from alignment.dump.checkpoint import INDEX, WEIGHTS, weight_files
 from alignment.dump.keys import Key
-from alignment.dump.model import Dump, Tensor
-from alignment.dump.readers.logs import files_under, head_of
-from alignment.dump.readers.npy import NPY_MAGIC, ZIP_MAGIC, array_key, read_npy, read_npz
+from alignment.dump.readers import pickles, saved
+from alignment.dump.readers.loose import LONE_NAME, Entry, Opaque, name_of, stored_opaque, stored_tensor
+from alignment.dump.readers.npy import NPY_MAGIC, ZIP_MAGIC, read_npy, read_npz, reading
 from alignment.dump.readers.options import ReadOptions
+from alignment.dump.readers.text import head_of
+from alignment.dump.tensorfile import Entry as Stored
+from alignment.dump.tensorfile import read_header
 from alignment.errors import AlignError
 from alignment.files import read_json_object
 
-SUFFIXES = (".npy", ".npz", ".safetensors")
-_LONE_NAME = "array"  # two files compare whatever they are called
+# A file with one of these must hold arrays. Any other is told by its content.
+SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".pdparams", ".pdopt", ".pdtensor")
+_PICKLED_WEIGHTS = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin|model_state(-\d+-of-\d+)?\.pdparams")
+_ZIP_STARTS = (ZIP_MAGIC + b"\3\4", ZIP_MAGIC + b"\5\6")
 
 
-def dump_of(path: Path, tensors: Iterable[Tensor]) -> Dump:
-    by_key: dict[Key, Tensor] = {}
-    for tensor in tensors:
-        if by_key.setdefault(tensor.key, tensor) is not tensor:
-            raise AlignError(f"{path}: two arrays are named {tensor.key.name}")
-    if not by_key:
-        raise AlignError(f"{path}: holds no arrays")
-    return Dump(path, by_key, info={"evidence": "tensors", "notes": []})
+def _is_safetensors(head: bytes) -> bool:
+    return head[4:9] == b"\0\0\0\0{"  # it starts with the length of its JSON header, in eight bytes
 
 
-def as_loose_array(tensor: Tensor) -> Tensor:
-    return dataclasses.replace(tensor, key=array_key(tensor.key.name))
-
-
-def recognise_file(path: Path) -> bool:
+def recognise(path: Path) -> bool:
     head = head_of(path)
-    # A safetensors file starts with the length of its JSON header, in eight bytes.
-    return head.startswith((NPY_MAGIC, ZIP_MAGIC + b"\3\4", ZIP_MAGIC + b"\5\6")) or head[4:9] == b"\0\0\0\0{"
+    known = head.startswith((NPY_MAGIC, *_ZIP_STARTS)) or _is_safetensors(head) or pickles.recognise(head)
+    return known or path.suffix.lower() in SUFFIXES
 
 
-def _file_arrays(path: Path, options: ReadOptions) -> list[Tensor]:
-    if not recognise_file(path):
-        raise AlignError(f"{path}: truncated, or not a {path.suffix} file")
+def read(path: Path, options: ReadOptions) -> list[Entry]:
     head = head_of(path)
     if head.startswith(NPY_MAGIC):
-        return read_npy(path, _LONE_NAME, options.allow_pickle)
-    if head[4:9] != b"\0\0\0\0{":
-        return read_npz(path)
-    return list(map(as_loose_array, file_tensors(path).values()))
+        return read_npy(path, LONE_NAME, options.allow_pickle)
+    if _is_safetensors(head):
+        return _read_safetensors(path)
+    if pickles.recognise(head):
+        return saved.read_pickle(path)
+    if not head.startswith(_ZIP_STARTS):
+        raise AlignError(f"{path}: truncated, or not a {path.suffix} file")
+    with reading(path), zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+    if "[Content_Types].xml" in names:
+        raise AlignError(f"{path}: is a spreadsheet or another office document; save the table as CSV")
+    return saved.read_torch_archive(path) if saved.is_torch_archive(names) else read_npz(path)
 
 
-def read_file(path: Path, options: ReadOptions) -> Dump:
-    return dump_of(path, _file_arrays(path, options))
+def _read_safetensors(path: Path) -> list[Entry]:
+    unsupported: dict[str, tuple[Stored, int]] = {}
+    entries: list[Entry] = [stored_tensor(name, *entry) for name, entry in read_header(path, unsupported).items()]
+    for name, ((dtype, shape, storage), size) in unsupported.items():
+        entries.append(stored_opaque(name, dtype, shape, storage, size))
+    return entries
 
 
-def _array_files(folder: Path) -> list[Path]:
-    return [file for file in files_under(folder) if file.suffix.lower() in SUFFIXES]
+def renamed(entry: Entry, name: str, kind: str = "output") -> Entry:
+    if isinstance(entry, Opaque):
+        return entry._replace(name=name)
+    return dataclasses.replace(entry, key=Key(1, None, kind, name), native=name)
 
 
-def recognise_folder(path: Path) -> bool:
-    return path.is_dir() and not recognise_checkpoint(path) and bool(_array_files(path))
+def in_folder(entry: Entry, file: Path) -> Entry:
+    """Named by its file's path in the folder, without the suffix, so that logits.pt pairs with logits.npy."""
+    stem, name = file.with_suffix("").as_posix(), name_of(entry)
+    return renamed(entry, stem if name == LONE_NAME else f"{stem}/{name}")
 
 
-def _folder_arrays(folder: Path, options: ReadOptions) -> Iterator[Tensor]:
-    for file in _array_files(folder):
-        stem = file.relative_to(folder).with_suffix("").as_posix()
-        for tensor in _file_arrays(file, options):
-            name = stem if tensor.key.name == _LONE_NAME else f"{stem}/{tensor.key.name}"
-            yield dataclasses.replace(tensor, key=array_key(name), native=name)
+def checkpoint_files(folder: Path) -> list[Path]:
+    """The files that hold a checkpoint's weights; none if `folder` is not a checkpoint."""
+    if (folder / INDEX).exists() or (folder / WEIGHTS).exists():
+        files = weight_files(folder)
+        if lost := [file for file in files if not file.is_file()]:
+            raise AlignError(f"{lost[0]}: No such file, but {INDEX} lists it")
+        return files
+    files = sorted(file for file in folder.iterdir() if _PICKLED_WEIGHTS.fullmatch(file.name))
+    files = [file for file in files if file.suffix == files[0].suffix]
+    if files and (shards := re.search(r"-of-(\d+)", files[0].name)) and int(shards[1]) != len(files):
+        raise AlignError(f"{folder}: holds {len(files)} of the {int(shards[1])} shards of {files[0].name}")
+    return files
 
 
-def read_folder(path: Path, options: ReadOptions) -> Dump:
-    return dump_of(path, _folder_arrays(path, options))
-
-
-def recognise_checkpoint(path: Path) -> bool:
-    return (path / INDEX).exists() or (path / WEIGHTS).exists()
-
-
-def read_checkpoint(path: Path, options: ReadOptions) -> Dump:
-    tensors = open_checkpoint(path)
-    if (path / INDEX).exists() and (lost := read_json_object(path / INDEX)["weight_map"].keys() - tensors.keys()):
-        raise AlignError(f"{path / INDEX}: lists {min(lost)}, which no shard holds")
-    return dump_of(path, tensors.values())
+def check_index(folder: Path, names: Iterable[str]) -> None:
+    if (folder / INDEX).exists() and (lost := read_json_object(folder / INDEX)["weight_map"].keys() - set(names)):
+        raise AlignError(f"{folder / INDEX}: lists {min(lost)}, which no shard holds")

@@ -5,35 +5,27 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import pickle
 import threading
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
-from alignment.dump.dtypes import DTYPES
-from alignment.dump.keys import Key
-from alignment.dump.model import FileStorage, Piece, Shape, Storage, Tensor
+from alignment.dump.model import FileStorage, Shape, Storage
+from alignment.dump.readers import pickles
+from alignment.dump.readers.loose import Entry, Opaque, element_of, stored_opaque, stored_tensor
+from alignment.dump.readers.state_dicts import array_parts, entries_of
 from alignment.errors import AlignError
-from alignment.files import check_nesting
 
 NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK"
 
 # numpy parses a header as Python source, so a damaged one raises whatever the tokenizer does.
 _HEADER_DAMAGE = (ValueError, TypeError, SyntaxError, SystemError, tokenize.TokenError)
-_DAMAGE = (*_HEADER_DAMAGE, zipfile.BadZipFile, zlib.error, EOFError)
-# Enough to rebuild a dict of arrays, and nothing that could run code.
-_PICKLE_GLOBALS = {
-    *((f"numpy.{core}.multiarray", name) for core in ("core", "_core") for name in ("_reconstruct", "scalar")),
-    ("numpy", "ndarray"),
-    ("numpy", "dtype"),
-    ("collections", "OrderedDict"),
-}
+_DAMAGE = (*_HEADER_DAMAGE, zipfile.BadZipFile, zlib.error, EOFError, OverflowError)
 
 
 class Header(NamedTuple):
@@ -43,13 +35,8 @@ class Header(NamedTuple):
     offset: int
 
 
-def array_key(name: str) -> Key:
-    """A loose array says nothing of steps or phases."""
-    return Key(1, None, "output", name)
-
-
 @contextlib.contextmanager
-def _reading(where: object) -> Iterator[None]:
+def reading(where: object) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
@@ -60,7 +47,7 @@ def _reading(where: object) -> Iterator[None]:
 
 
 def _read_header(file: IO[bytes], size: int, where: object) -> Header:
-    with _reading(where):
+    with reading(where):
         old = np.lib.format.read_magic(file) == (1, 0)
         shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
             file
@@ -71,15 +58,6 @@ def _read_header(file: IO[bytes], size: int, where: object) -> Header:
         problem = "truncated" if size < needed else "has trailing bytes"
         raise AlignError(f"{where}: {problem}: {size:,} bytes where its header describes {needed:,}")
     return Header(dtype, shape, fortran and len(shape) > 1, file.tell())
-
-
-def _element(dtype: np.dtype, where: object) -> tuple[str, np.dtype]:
-    """Our name for `dtype`, and how to read its bytes. numpy saves ml_dtypes' bfloat16 as two opaque bytes."""
-    if dtype == np.dtype("V2"):
-        return "bfloat16", DTYPES["bfloat16"].storage
-    if dtype.name not in DTYPES:
-        raise AlignError(f"{where}: holds {dtype} values; only real numbers and booleans can be compared")
-    return dtype.name, dtype
 
 
 class _FileArray:
@@ -105,7 +83,7 @@ class _ZippedArray:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         dtype, _, fortran, _ = self._header
-        with self._lock, _reading(f"{self._archive.filename}: {self._member}"):
+        with self._lock, reading(f"{self._archive.filename}: {self._member}"):
             raw = self._in_c_order()[start:stop] if fortran else self._inflate(start, stop)
         return raw.astype(dtype.newbyteorder("<"), copy=False)
 
@@ -123,64 +101,55 @@ class _ZippedArray:
         return self._inflate(0, math.prod(shape)).reshape(shape, order="F").reshape(-1)
 
 
-def _tensor(name: str, dtype: str, shape: Shape, storage: Storage) -> Tensor:
-    return Tensor(array_key(name), dtype, shape, [Piece(shape, (0,) * len(shape), storage)], name)
+def _entry(name: str, header: Header, storage: Storage) -> Entry:
+    if dtype := element_of(header.dtype)[0]:
+        return stored_tensor(name, dtype, header.shape, storage)
+    size = math.prod(header.shape) if header.dtype.itemsize else 0
+    return stored_opaque(name, header.dtype, header.shape, storage, size)
 
 
-def read_npy(path: Path, name: str, allow_pickle: bool = False) -> list[Tensor]:
-    """One tensor called `name`, or those of a pickled dict under their own names."""
+def _as_read(header: Header) -> Header:
+    return header._replace(dtype=element_of(header.dtype)[1])
+
+
+def read_npy(path: Path, name: str, allow_pickle: bool = False) -> list[Entry]:
+    """One array called `name`, or those of a pickled dict under their own names."""
     with path.open("rb") as file:
         header = _read_header(file, path.stat().st_size, path)
         if header.dtype.hasobject:
-            return _unpickle(file, path, allow_pickle)
-    dtype, element = _element(header.dtype, path)
-    return [_tensor(name, dtype, header.shape, _FileArray(path, header._replace(dtype=element)))]
+            return _unpickle(file, path, header, allow_pickle)
+    return [_entry(name, header, _FileArray(path, _as_read(header)))]
 
 
-def read_npz(path: Path) -> list[Tensor]:
-    tensors = []
-    with _reading(path):
+def read_npz(path: Path) -> list[Entry]:
+    entries: list[Entry] = []
+    with reading(path):
         archive = zipfile.ZipFile(path)
         for member in archive.infolist():
-            where = f"{path}: {member.filename}"
-            if not member.filename.endswith(".npy"):
-                raise AlignError(f"{where} is no array. If this is from torch.save, write safetensors instead")
+            where, name = f"{path}: {member.filename}", member.filename.removesuffix(".npy")
+            if name == member.filename:
+                raise AlignError(f"{where} is no array, and the file is not one that torch.save finished writing")
             with archive.open(member) as file:
                 header = _read_header(file, member.file_size, where)
-            dtype, element = _element(header.dtype, where)
-            storage = _ZippedArray(archive, member.filename, header._replace(dtype=element))
-            tensors.append(_tensor(member.filename.removesuffix(".npy"), dtype, header.shape, storage))
-    return tensors
+                if header.dtype.hasobject:
+                    entries.append(_objects(name, file, where))
+                    continue
+            entries.append(_entry(name, header, _ZippedArray(archive, member.filename, _as_read(header))))
+    return entries
 
 
-class _ArrayUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in _PICKLE_GLOBALS:
-            raise pickle.UnpicklingError(f"it refers to {module}.{name}, and only numpy arrays are loaded")
-        return super().find_class(module.replace("numpy.core", "numpy._core"), name)
+def _objects(name: str, file: IO[bytes], where: str) -> Opaque:
+    found = entries_of(pickles.load(file, where), Path(where))
+    return found[0]._replace(name=name) if found and isinstance(found[0], Opaque) else Opaque(name, "a pickle", None)
 
 
-def _unpickle(file: IO[bytes], path: Path, allowed: bool) -> list[Tensor]:
+def _unpickle(file: IO[bytes], path: Path, header: Header, allowed: bool) -> list[Entry]:
     if not allowed:
         raise AlignError(f"{path}: holds a pickle, as reprod_log writes; if you trust it, pass --allow-pickle")
-    try:
-        content = _ArrayUnpickler(file).load().item()
-    except Exception as error:  # a damaged pickle can raise anything
-        raise AlignError(f"{path}: cannot load its pickle: {error}") from None
-    if not isinstance(content, dict):
-        raise AlignError(f"{path}: expected a pickled dict of arrays, found {type(content).__name__}")
-    check_nesting(content, path)
-    return list(_flatten(content, "", path))
-
-
-def _flatten(content: dict[Any, Any], prefix: str, path: Path) -> Iterator[Tensor]:
-    for key, value in content.items():
-        name = f"{prefix}{key}"
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{name}/", path)
-        elif isinstance(value, np.ndarray | np.generic | int | float):
-            array = np.asarray(value)
-            dtype, element = _element(array.dtype, f"{path}: {name}")
-            yield Tensor.of(array_key(name), array.view(element), dtype, native=name)
-        else:
-            raise AlignError(f"{path}: {name} is a {type(value).__name__}, not an array")
+    content = pickles.load(file, path, path)
+    if file.read(1):
+        raise AlignError(f"{path}: has trailing bytes after its pickle")
+    with reading(path), contextlib.suppress(LookupError):
+        if not header.shape and isinstance(content, pickles.Built) and (parts := array_parts(content)):
+            (content,) = parts[3]  # np.save wraps a dict in an array
+    return entries_of(content, path)

@@ -2,23 +2,52 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from alignment.dump.model import Dump
 from alignment.dump.reader import is_dump, open_dump
 from alignment.dump.readers.options import ReadOptions
+from alignment.dump.readers.text import text_head_of
+from alignment.errors import AlignError
+from alignment.result import RUN_MARK
+
+_JOB = "job.json"
+_DUMP_FILE = re.compile(r"manifest(\.rank\d+)?\.json|rank\d+\.(index\.jsonl|\d+\.safetensors)")
 
 
-def _folder(path: Path) -> Path:
+def folder_of(path: Path) -> Path:
     return path if is_dump(path) or not is_dump(path / "dump") else path / "dump"
 
 
 def recognise(path: Path) -> bool:
-    return is_dump(_folder(path))
+    return is_dump(folder_of(path))
+
+
+def is_side_folder(path: Path) -> bool:
+    if not (path / _JOB).is_file():
+        return False
+    job = text_head_of(path / _JOB)
+    return (path.resolve().parent / RUN_MARK).exists() or all(f'"{key}"' in job for key in ("side", "backend", "run"))
+
+
+def is_part(file: Path, dump: Dump) -> bool:
+    return file.parent == dump.path and bool(_DUMP_FILE.fullmatch(file.name))
+
+
+def refuse_other_folders(path: Path, files: list[Path]) -> None:
+    """A folder with dumps further down, or a run without its dumps: what else lies there must not stand in for them."""
+    if dumps := sorted({str(file.parent) for file in files if file.name == "rank0.index.jsonl"}):
+        raise AlignError(f"{path}: holds dumps, but is not one; name one of {', '.join(dumps[:4])}")
+    sides = [file.parent for file in files if file.name == _JOB and is_side_folder(file.parent)]
+    if sides or (path / RUN_MARK).exists() or (is_side_folder(path.parent) and not recognise(path.parent)):
+        raise AlignError(
+            f"{path}: belongs to a run whose dumps are gone: they were pruned, or never written. Run the case again"
+        )
 
 
 def read(path: Path, options: ReadOptions) -> Dump:
-    dump = open_dump(_folder(path), verify=options.verify)
+    dump = open_dump(folder_of(path), verify=options.verify)
     whole = all(tensor.has_values for tensor in dump.tensors.values())
     dump.info |= {"evidence": "tensors" if whole else "digests", "notes": list(dump.info.get("notes", ()))}
     return dump

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 from collections import Counter
@@ -10,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from alignment.dump.keys import Key
-from alignment.dump.model import Dump, Tensor
-from alignment.dump.readers.arrays import dump_of
-from alignment.dump.readers.logs import natural_order, text_head_of
+from alignment.dump.model import Dump, LeftOut, Tensor
 from alignment.dump.readers.npy import read_npy
-from alignment.dump.readers.options import ReadOptions
+from alignment.dump.readers.options import ReadOptions, ignore_flag
+from alignment.dump.readers.text import natural_order, text_head_of
 from alignment.errors import AlignError
-from alignment.files import read_json_object
+from alignment.files import read_json_object, read_text
 
 REPORT = "report.json"
 _UNREAD = ("params.json", "weights.json", "grads.json")
@@ -41,15 +41,32 @@ def recognise(path: Path) -> bool:
     return any(head.startswith("{") and '"tree"' in head for head in heads)
 
 
-def read(path: Path, options: ReadOptions) -> Dump:
+def read(path: Path, options: ReadOptions) -> tuple[Dump, set[Path]]:
+    """Also returns every file that is accounted for."""
+    dump, parameters = Dump(path, {}, "PaDiff dump", {"evidence": "tensors", "notes": []}), set()
     reports = _reports(path)
-    dump = dump_of(path, (tensor for report in reports for tensor in _report_tensors(*report)))
-    if unread := [name for name in _UNREAD if reports[0][2].with_name(name).exists()]:
-        dump.info["notes"].append(f"{path}: the parameters in {' and '.join(unread)} are not compared")
-    return dump
+    for step, rank, report in reports:
+        dump.files.append(report)
+        for tensor in _report_tensors(step, rank, report, dump.files):
+            if dump.tensors.setdefault(tensor.key, tensor) is not tensor:
+                raise AlignError(f"{path}: two arrays are named {tensor.key.name}")
+    for name in _UNREAD:
+        if lists := [file for _, _, report in reports if (file := report.with_name(name)).is_file()]:
+            parameters |= {*lists, *(array for file in lists for array in _listed(file))}
+            matters = path.is_dir() and not options.ignores(name)
+            text = f"{path}: the parameters in {name}, which each framework lays out in its own way"
+            dump.left_out.append(LeftOut(text + f". To do without them, pass {ignore_flag(name)}" * matters, matters))
+    dump.files = list(dict.fromkeys(dump.files))
+    return dump, {*dump.files, *parameters}
 
 
-def _report_tensors(step: int, rank: int, report: Path) -> list[Tensor]:
+def _listed(file: Path) -> Iterator[Path]:
+    for written in re.findall(r'"([^"]*\.npy)"', read_text(file)):
+        with contextlib.suppress(AlignError):
+            yield _locate(written, file)
+
+
+def _report_tensors(step: int, rank: int, report: Path, files: list[Path]) -> list[Tensor]:
     forward: list[Tensor] = []
     backward: list[Tensor] = []
     calls: Counter[str] = Counter()
@@ -61,7 +78,8 @@ def _report_tensors(step: int, rank: int, report: Path) -> list[Tensor]:
             for field, kind, tensors in (("fwd_outputs", "output", forward), ("bwd_grads", "input_grad", backward)):
                 for index, entry in enumerate(node[field]):
                     label = call + (f":{index}" if index else "") + (f".rank{rank}" if rank else "")
-                    tensors.append(_load(Key(step, None, kind, label), entry, node.get("route") or name, report))
+                    key = Key(step, None, kind, label)
+                    tensors.append(_load(key, entry, node.get("route") or name, report, files))
     except (AttributeError, KeyError, TypeError) as error:
         raise AlignError(f"{report}: not a PaDiff report ({type(error).__name__}: {error})") from None
     if not forward:
@@ -80,9 +98,12 @@ def _walk(nodes: list[dict[str, Any]], parent: str) -> Iterator[tuple[str, dict[
         yield name, node
 
 
-def _load(key: Key, entry: str | dict[str, Any], native: str, report: Path) -> Tensor:
+def _load(key: Key, entry: str | dict[str, Any], native: str, report: Path, files: list[Path]) -> Tensor:
     written, dtype = (entry, "") if isinstance(entry, str) else (entry["path"], entry.get("dtype", ""))
-    (tensor,) = read_npy(_locate(written, report), key.name)
+    files.append(_locate(written, report))
+    (tensor,) = read_npy(files[-1], key.name)
+    if not isinstance(tensor, Tensor):
+        raise AlignError(f"{files[-1]}: is {tensor.what}; only real numbers and booleans can be compared")
     # Paddle's .numpy() gives bf16 as its bit patterns.
     bits = tensor.dtype == "uint16" and "bfloat16" in dtype
     return dataclasses.replace(tensor, key=key, native=native, dtype="bfloat16" if bits else tensor.dtype)

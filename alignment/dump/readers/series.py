@@ -1,100 +1,146 @@
-"""A few numbers for each step, which is all that loss files and trainers' logs hold."""
+"""The numbers that one file logs for each step, kept as columns: a run may have a million steps."""
 
 from __future__ import annotations
 
-import itertools
 import math
+from array import array
+from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from alignment.dump.keys import Key
-from alignment.dump.model import Dump, Tensor
 from alignment.dump.readers.options import ReadOptions
-from alignment.errors import AlignError
+from alignment.dump.readers.terms import LOSS, LR, MAIN_LOSSES, term_of
 
-LOSS, GRAD_NORM = "loss", "grad_norm"
 MAX_STEP = 10**9
+# In place of a resolution, where the format does not tell: the numbers are exact unless they look rounded,
+UNKNOWN = -1.0
+# or they went through float32 or a spreadsheet, and are never exact.
+INEXACT = -2.0
 
 _LIKELY_DECIMALS = range(4, 11)  # no trainer prints fewer: shorter numbers have lost only trailing zeros
-_KINDS = {LOSS: "loss", GRAD_NORM: "optimizer"}
 
 
-def as_step(value: Any, where: object) -> int:
-    step = as_number(value, where)
-    if not (step.is_integer() and 1 <= step <= MAX_STEP):
-        raise AlignError(f"{where}: a step is a whole number from 1 to {MAX_STEP:,}, found {value!r:.40}")
-    return int(step)
+class BadRecord(ValueError):
+    """The caller adds the file and the line."""
 
 
-def as_number(value: Any, where: object) -> float:
+def as_number(value: Any) -> float:
     """JSON has no NaN, so writers put null or a string in its place."""
     try:
         if not isinstance(value, bool):
             return math.nan if value is None else float(value)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise AlignError(f"{where}: expected a number, found {value!r:.40}")
+    raise BadRecord(f"expected a number, found {value!r:.40}")
 
 
-def _all_float32(values: list[float]) -> bool:
+def as_step(value: Any, first: int = 0) -> int:
+    step = as_number(value)
+    if not (step.is_integer() and first <= step <= MAX_STEP):
+        raise BadRecord(f"a step is a whole number from {first} to {MAX_STEP:,}, found {value!r:.40}")
+    return int(step)
+
+
+def last_digit(printed: str) -> float:
+    """One unit in the last digit of a printed number."""
+    digits, _, exponent = printed.lower().partition("e")
+    return float(f"1e{int(exponent or 0) - len(digits.partition('.')[2])}")
+
+
+def significant(value: float, digits: int) -> float:
+    """The resolution of a number that was rounded to so many significant digits."""
+    return 10.0 ** (math.floor(math.log10(abs(value))) + 1 - digits) if value and math.isfinite(value) else 1e-30
+
+
+def as_float32(values: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
-        return bool(np.array_equal(np.asarray(values, np.float32), values, equal_nan=True))
+        return values.astype(np.float32)
 
 
-def decimal_resolution(values: list[float]) -> float:
-    """For numbers that may have been rounded: they were, if all are short decimals and some are no float32."""
-    if _all_float32(values):
-        return 0.0
-    finite = [value for value in values if math.isfinite(value)]
-    return next((10.0**-n for n in _LIKELY_DECIMALS if all(round(value, n) == value for value in finite)), 0.0)
+def all_float32(values: np.ndarray) -> bool:
+    return bool(np.array_equal(as_float32(values), values, equal_nan=True))
+
+
+class Column(NamedTuple):
+    native: str  # the file's own name for it
+    steps: np.ndarray
+    values: np.ndarray  # float64
+    resolution: np.ndarray  # one unit in the last printed digit; zero for an exact number
+    dtype: str = ""  # where the source has one
+
+    def take(self, chosen: np.ndarray) -> Column:
+        return self._replace(steps=self.steps[chosen], values=self.values[chosen], resolution=self.resolution[chosen])
 
 
 class Series:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, format: str, options: ReadOptions) -> None:
+        self.path, self.format = path, format
         self.planned: int | None = None  # the run's last step, where the file says
-        self._numbers: dict[Key, tuple[float, float]] = {}
+        self.promised: range | None = None  # the steps that the file says it holds
+        self.means: bool | None = None  # whether a loss is the mean since the record before it; None if unknown
+        self.blank: dict[str, list[int]] = defaultdict(list)  # by key, steps that are either NaN or not logged
+        self.doubts: dict[str, str] = {}  # by key, why its agreement would not be enough
+        self.notes: list[str] = []
+        self.other_fields: list[str] = []
+        self.ignored: list[str] = []
+        self._options = options
+        self._records: dict[str, array[float] | None] = {}  # step, value and resolution, one after the other
 
-    def add(self, step: int, name: str, value: float, resolution: float, where: object) -> None:
-        """Several ranks may report a step, but they must agree."""
-        known, _ = self._numbers.setdefault(Key(step, None, _KINDS[name], name), (value, resolution))
-        if repr(known) != repr(value):
-            raise AlignError(f"{where}: step {step} appears twice, with {name} {known} and {value}; is this two runs?")
+    def wants(self, key: str) -> bool:
+        """Whether `key` is compared. Those that are not are remembered, to be listed."""
+        if key not in self._records:
+            term = term_of(key)
+            names = (key.strip(), term or "", *([LOSS] if term in MAIN_LOSSES[:2] else []))
+            ignored = term is not None and self._options.ignores(*names)
+            self._records[key] = array("d") if term and not ignored else None
+            if self._records[key] is None:
+                (self.ignored if ignored else self.other_fields).append(key.strip())
+        return self._records[key] is not None
 
-    def dump(self, options: ReadOptions, *, expected: range | None = None, may_skip: bool = False) -> Dump:
-        """`expected` is the steps that the file promises. One that `may_skip` can have a logging interval."""
-        steps = sorted(key.step for key in self._numbers if key.name == LOSS)
-        if not steps:
-            raise AlignError(f"{self.path}: holds no training loss")
-        notes = []
-        if expected is None:
-            interval = self._interval(steps) if may_skip else 1
-            expected = range(interval, steps[-1] + 1, interval)
-        if expected.step > 1:
-            notes.append(f"{self.path} has a loss only every {expected.step} steps")
-        present = set(steps)
-        if missing := next((step for step in expected if step not in present), None):
-            raise AlignError(f"{self.path}: step {missing} is missing")
-        if self.planned and steps[-1] < self.planned and not options.steps:
-            raise AlignError(
-                f"{self.path}: truncated: it ends at step {steps[-1]} of {self.planned};"
-                f" if the run was meant to stop there, pass --steps {steps[-1]}"
-            )
-        # Text has no dtype, and the dtype sets the limit. Rounded digits cannot show more than float32 would.
-        single = _all_float32([value for value, resolution in self._numbers.values() if not resolution])
-        with np.errstate(over="ignore"):
-            tensors = {
-                key: Tensor.of(key, np.asarray(value, "f4" if single else "f8"), native=key.name, resolution=resolution)
-                for key, (value, resolution) in sorted(self._numbers.items())
-            }
-        return Dump(self.path, tensors, info={"evidence": "numbers", "notes": notes})
+    def add(self, step: int, key: str, value: float, resolution: float) -> None:
+        if (records := self._records.get(key)) is not None:
+            records.fromlist([step, value, resolution])
+        elif self.wants(key):
+            self.add(step, key, value, resolution)
 
-    def _interval(self, steps: list[int]) -> int:
-        """Trainers log the first and last steps whatever the interval. A single gap is a lost line, not a pattern."""
-        regular = [step for step in steps if step != 1]
-        if len(regular) > 2 and regular[-1] == self.planned:
-            regular.pop()
-        gaps = sum(after - before - 1 for before, after in itertools.pairwise([0, *steps]))
-        return regular[0] if len(regular) > 1 and gaps > 1 and not any(s % regular[0] for s in regular) else 1
+    def __bool__(self) -> bool:
+        return any(self._records.values()) or bool(self.blank or self.ignored)
+
+    def steps_by_key(self) -> dict[str, np.ndarray]:
+        return {key: np.array(records[::3], np.int64) for key, records in self._records.items() if records}
+
+    def term_of(self, key: str) -> str:
+        """As `terms.term_of`, but the file's main loss is `loss`."""
+        held = {term_of(each) for each, records in self._records.items() if records or each in self.blank}
+        main = next((term for term in MAIN_LOSSES if term in held), LOSS)
+        return LOSS if (term := term_of(key)) == main else term or key
+
+    def columns(self) -> list[tuple[str, Column]]:
+        """By term, in the order of the file. Two keys may be the same term."""
+        columns = []
+        for key, records in self._records.items():
+            if records:
+                steps, values, resolution = np.array(records).reshape(-1, 3).T
+                term = self.term_of(key)
+                for marker in (UNKNOWN, INEXACT):
+                    if (open_ := resolution == marker).any():
+                        resolution[open_] = _guess_resolution(term, values[open_], exact=marker == UNKNOWN)
+                columns.append((term, Column(key.strip(), steps.astype(np.int64), values, resolution)))
+        return columns
+
+
+def _guess_resolution(term: str, values: np.ndarray, *, exact: bool) -> float | np.ndarray:
+    """Numbers were rounded if all are short decimals. A learning rate is a short decimal without any rounding."""
+    if exact and (term == LR or all_float32(values)):
+        return 0.0
+    finite = values[np.isfinite(values) & (np.abs(values) < 1e15)]
+    least = 0.0 if exact else np.nan_to_num(np.abs(values), nan=0, posinf=0) * 2.0**-23 + 1e-45
+    for decimals in _LIKELY_DECIMALS if term != LR else ():
+        short = np.round(finite, decimals)
+        if ((short == finite) if exact else (short == finite) | (as_float32(short) == finite)).all():
+            # A small term such as 1e-05 is short by itself, and must not pass against 2e-05.
+            most = math.inf if term == LOSS else 1e-3 * np.abs(finite).max(initial=0)
+            return np.maximum(min(10.0**-decimals, most), least)
+    return least

@@ -1,0 +1,56 @@
+"""One name for each number that trainers log, whatever a trainer calls it."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+LOSS, GRAD_NORM, LR, PARAMS_NORM = "loss", "grad_norm", "lr", "params_norm"
+LM_LOSS, TRAIN_LOSS = "lm_loss", "train_loss"
+MAIN_LOSSES = (LOSS, LM_LOSS, TRAIN_LOSS)  # the first of these that a file holds is its `loss`
+# What a record or a table calls its step. Of several, the first counts: W&B's own `_step` only counts calls.
+STEP_NAMES = ("iteration", "global_step/max_steps", "global_step", "step", "steps", "iter", "_step")
+
+_SECTION = re.compile(r"^(?:train|training|metrics)/|/(?:train|training)$")
+_OPTIMIZER = {
+    **dict.fromkeys(("grad_norm", "gradient_norm", "global_norm", "global_grad_norm", "total_norm"), GRAD_NORM),
+    **dict.fromkeys(("gradnorm", "gnorm"), GRAD_NORM),
+    **dict.fromkeys(("lr", "learning_rate"), LR),
+    PARAMS_NORM: PARAMS_NORM,
+}
+_EVALUATION = {"eval", "evaluation", "val", "valid", "validation"}
+# Settings of a loss, and the same loss in another form.
+_NOT_A_RESULT = re.compile(r"(?:^|_)loss_(?:scal(?:e|er|ing)|weight|coeff?|type|fn)(?:_|$)|_(?:md5|ppl|vs_[a-z]+)$")
+
+
+@functools.lru_cache(maxsize=4096)
+def term_of(key: str) -> str | None:
+    """Our name for a loss term, the gradient norm or the learning rate. None for the rest, such as timings."""
+    words = re.findall(r"[^\W_]+", _SECTION.sub("", key.strip().lower()))
+    name = "_".join(words).removeprefix("optimizer_")
+    if name in _OPTIMIZER:
+        return _OPTIMIZER[name]
+    if re.search("grad(ient)?_norm", name) and not _NOT_A_RESULT.search(name):
+        return name
+    if "loss" not in name or _NOT_A_RESULT.search(name):
+        return None
+    if _EVALUATION.intersection(words):
+        rest = term_of(" ".join(word for word in words if word not in _EVALUATION))
+        return f"eval_{LOSS if rest in MAIN_LOSSES else rest}"
+    if mtp := re.fullmatch(r"mtp_?([0-9]{1,3})_loss|mtp_loss_([0-9]{1,3})", name):
+        depth = int(mtp[1] or mtp[2])
+        return "mtp_loss" if depth == 1 else f"mtp_loss_{depth}"
+    return TRAIN_LOSS if name == "training_loss" else name
+
+
+def is_loss(term: str) -> bool:
+    return "loss" in term
+
+
+def is_occasional(term: str) -> bool:
+    """An evaluation, or the mean that a trainer reports at its end: these are not logged with every step."""
+    return term.startswith(("eval_", "test_", "final_")) or term == TRAIN_LOSS
+
+
+def kind_of(term: str) -> str:
+    return "loss" if is_loss(term) else "optimizer"
