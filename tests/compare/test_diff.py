@@ -140,7 +140,7 @@ def test_precisions_are_compared_only_on_request(write, diff):
 def test_a_dump_against_itself_says_so(write, diff):
     a = write("torch", run())
     result = diff(a, a / ".." / "torch")[1]
-    assert (list(result["sides"]), "proves nothing" in result["notes"][0]) == (["A", "B"], True)
+    assert (result["verdict"], "would prove nothing" in result["error"]) == ("error", True)
 
 
 def test_a_waiver_covers_rounding_in_the_named_tensors_and_nothing_else(write, diff):

@@ -195,7 +195,7 @@ def test_half_a_surrogate_pair_is_refused(dump, reseal):
 
 def test_a_path_that_is_not_utf8_still_gives_a_result(tmp_path, write_dump, cli):
     dump = write_dump(tmp_path / os.fsdecode(b"caf\xe9"))
-    ended = cli("diff", dump, dump, "--json")
+    ended = cli("diff", dump, shutil.copytree(dump, tmp_path / "copy"), "--json")
     assert (ended.status, ended.json["sides"]["A"]["info"]["side"]) == (0, "caf?")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from alignment.dump.readers import golden
 from alignment.dump.readers.loss_lines import add_record
 from alignment.dump.readers.options import ReadOptions
-from alignment.dump.readers.series import UNKNOWN, BadRecord, Series, as_number, as_step
+from alignment.dump.readers.series import INEXACT, UNKNOWN, BadRecord, Series, as_number, as_step
 from alignment.dump.readers.terms import LOSS
 from alignment.errors import AlignError
 from alignment.files import parse_json, read_text
@@ -83,4 +83,4 @@ def _loss_json(path: Path, data: dict[str, Any], options: ReadOptions) -> Series
 def _trainer_state(path: Path, data: dict[str, Any], options: ReadOptions) -> Series:
     series = Series(path, "trainer_state.json", options)
     series.means, series.planned = True, as_step(data.get("max_steps") or 0) or None
-    return _records(series, data["log_history"] or [], UNKNOWN)
+    return _records(series, data["log_history"] or [], INEXACT)

@@ -40,7 +40,7 @@ def refuse_other_folders(path: Path, files: list[Path]) -> None:
     if dumps := sorted({str(file.parent) for file in files if file.name == "rank0.index.jsonl"}):
         raise AlignError(f"{path}: holds dumps, but is not one; name one of {', '.join(dumps[:4])}")
     sides = [file.parent for file in files if file.name == _JOB and is_side_folder(file.parent)]
-    if sides or (path / RUN_MARK).exists() or (is_side_folder(path.parent) and not recognise(path.parent)):
+    if sides or (path / RUN_MARK).exists():
         raise AlignError(
             f"{path}: belongs to a run whose dumps are gone: they were pruned, or never written. Run the case again"
         )

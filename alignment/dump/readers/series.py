@@ -137,7 +137,7 @@ def _guess_resolution(term: str, values: np.ndarray, *, exact: bool) -> float | 
         return 0.0
     finite = values[np.isfinite(values) & (np.abs(values) < 1e15)]
     least = 0.0 if exact else np.nan_to_num(np.abs(values), nan=0, posinf=0) * 2.0**-23 + 1e-45
-    for decimals in _LIKELY_DECIMALS if term != LR else ():
+    for decimals in _LIKELY_DECIMALS if term != LR else [8]:  # ms-swift rounds even the rate to 8 decimals
         short = np.round(finite, decimals)
         if ((short == finite) if exact else (short == finite) | (as_float32(short) == finite)).all():
             # A small term such as 1e-05 is short by itself, and must not pass against 2e-05.
