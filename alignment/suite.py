@@ -15,6 +15,7 @@ from alignment import locations
 from alignment.case.discovery import find_cases
 from alignment.case.load import LoadedCase, load_case
 from alignment.errors import AlignError
+from alignment.launch.parents import warm_parents
 from alignment.report.terminal import render
 from alignment.result import Result
 from alignment.run.against_baseline import BASELINE
@@ -73,6 +74,9 @@ class CaseTests(pytest.Collector):
     @functools.cached_property
     def result(self) -> Result:
         config = self.config
+        until_the_session_ends = contextlib.ExitStack()
+        until_the_session_ends.enter_context(warm_parents())
+        config.add_cleanup(until_the_session_ends.close)
         root = _runs_folder(config)
         capture = config.pluginmanager.getplugin("capturemanager")
         try:

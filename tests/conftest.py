@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from alignment.cli.main import main
+from alignment.launch.parents import warm_parents
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,6 +19,13 @@ class Exit(NamedTuple):
     @property
     def json(self):
         return json.loads(self.out)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_parents():
+    """Every run that a test makes in this process is forked from the same parents."""
+    with warm_parents():
+        yield
 
 
 @pytest.fixture

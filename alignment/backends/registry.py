@@ -8,10 +8,19 @@ from alignment.backends.job import Parallel
 
 
 @dataclass(frozen=True)
+class Preload:
+    """What a parent imports before workers on the CPU are forked from it. A new worker imports the same first."""
+
+    modules: tuple[str, ...]
+    loggers: tuple[str, ...] = ()  # modules that read a rank's number at import, but only to decide who may print
+
+
+@dataclass(frozen=True)
 class Backend:
     """`alignment.backends.NAME.train` has the function `train(job)`, which each rank calls."""
 
     framework: str
+    preload: Preload
     model_types: tuple[str, ...]
     parallel: tuple[str, ...] = ()  # the fields of `Parallel` that may differ from their defaults
     precisions: tuple[str, ...] = ("lifted", "float32", "bfloat16")
@@ -24,10 +33,16 @@ class Backend:
 
 
 _ALL_TYPES = ("glm_moe_dsa", "glm4_moe", "deepseek_v3", "minimax_m2", "llama")
+_MEGATRON = Preload(("alignment.backends.megatron.on_cpu",), ("swift.utils.logger", "mcore_bridge.utils.logger"))
+_TRANSFORMERS = Preload(("alignment.backends.transformers.train",))
+_PADDLE = Preload(("alignment.backends.paddle.train",), ("paddle.hapi.logger",))
+_PADDLEFORMERS = Preload(("alignment.backends.paddleformers.train",))
 
 BACKENDS = {
-    "megatron": Backend("torch", _ALL_TYPES, ("tp", "sp", "ep", "pp", "dp"), recompute=True),
-    "transformers": Backend("torch", _ALL_TYPES, extra_losses=False),
-    "paddle": Backend("paddle", _ALL_TYPES, ("tp", "sp", "ep", "dp")),
-    "paddleformers": Backend("paddle", ("glm4_moe", "llama"), precisions=("lifted", "float32"), extra_losses=False),
+    "megatron": Backend("torch", _MEGATRON, _ALL_TYPES, ("tp", "sp", "ep", "pp", "dp"), recompute=True),
+    "transformers": Backend("torch", _TRANSFORMERS, _ALL_TYPES, extra_losses=False),
+    "paddle": Backend("paddle", _PADDLE, _ALL_TYPES, ("tp", "sp", "ep", "dp")),
+    "paddleformers": Backend(
+        "paddle", _PADDLEFORMERS, ("glm4_moe", "llama"), precisions=("lifted", "float32"), extra_losses=False
+    ),
 }

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator
 from alignment.validation import Strict
 
 Runtime = Literal["docker", "apptainer"]
+Executor = Literal["fork", "process"]
 PLATFORM_SUFFIXES = (".yaml", ".yml")
 # The keys that hold paths, and how a value ends when it is one.
 _PATH_SUFFIXES = {
@@ -49,6 +50,7 @@ class LaunchOptions(Strict):
     runtime_args: tuple[str, ...] = ()
     mounts: tuple[str, ...] = ()
     passthrough: tuple[str, ...] = ()
+    executor: Executor = "fork"  # a side that cannot be forked starts as under `process`
 
 
 def anchored(key: str, value: Any, base: Path) -> Any:

@@ -9,6 +9,7 @@ from alignment.case.load import load_case
 from alignment.cli.launch_flags import add_launch_arguments, launch_choices
 from alignment.cli.run import print_result
 from alignment.errors import AlignError, ExitStatus
+from alignment.launch.parents import warm_parents
 from alignment.run.case_run import RunOptions, run_case
 from alignment.run.freeze import freeze
 
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_launch_arguments(parser)
 
 
+@warm_parents()
 def execute(args: argparse.Namespace) -> int:
     cases = [load_case(name, backend=args.backend) for name in args.cases]
     for loaded in cases:

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import get_args
 
-from alignment.case.launch_options import Runtime, anchored
+from alignment.case.launch_options import Executor, Runtime, anchored
 from alignment.errors import AlignError
 from alignment.launch.choices import EVERY_SIDE, LaunchChoices
 
@@ -26,6 +26,7 @@ def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mount", action="append", default=[], metavar="PATH", help="show this path to containers too")
     add("--passthrough", action="append", default=[], metavar="PATTERN", help="let these variables into containers")
     add("--nodes", type=int, metavar="N", help="spread each side's ranks over up to N Slurm nodes, with srun")
+    add("--executor", choices=get_args(Executor), help="process: start each worker anew, through the real launcher")
 
 
 def launch_choices(args: argparse.Namespace) -> LaunchChoices:
@@ -42,12 +43,13 @@ def launch_choices(args: argparse.Namespace) -> LaunchChoices:
         mounts=tuple(anchored("mounts", args.mount, Path.cwd())),
         passthrough=tuple(args.passthrough),
         nodes=args.nodes,
+        executor=args.executor,
     )
 
 
 def launch_arguments(choices: LaunchChoices) -> list[str]:
     """Flags that make the same choices from any folder. They hold the values given to --env, secret or not."""
-    single = ("platform", "hooks", "tuning", "tuning_dir", "runtime", "nodes")
+    single = ("platform", "hooks", "tuning", "tuning_dir", "runtime", "nodes", "executor")
     flags = [(key.replace("_", "-"), getattr(choices, key)) for key in single]
     flags += [("env", f"{name}={value}") for name, value in choices.env]
     flags += [("container", image if side == EVERY_SIDE else f"{side}={image}") for side, image in choices.container]

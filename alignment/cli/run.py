@@ -8,6 +8,7 @@ from pathlib import Path
 
 from alignment.case.load import load_case
 from alignment.cli.launch_flags import add_launch_arguments, launch_arguments, launch_choices
+from alignment.launch.parents import warm_parents
 from alignment.report.terminal import render
 from alignment.result import Result
 from alignment.run.case_run import RunOptions, run_case
@@ -32,6 +33,7 @@ def print_result(result: Result, *, as_json: bool) -> None:
         print(render(result), file=sys.stderr if result.error else sys.stdout)
 
 
+@warm_parents()
 def execute(args: argparse.Namespace) -> int:
     flags = ["--gate", args.gate] * (args.gate != "rounding") + ["--no-baseline"] * args.no_baseline
     flags += ["--backend", args.backend] if args.backend else []

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from alignment.case.launch_options import LaunchOptions, Runtime
+from alignment.case.launch_options import Executor, LaunchOptions, Runtime
 from alignment.case.schema import Case
 from alignment.errors import AlignError
 from alignment.launch.agents.redact import Redactor
@@ -28,6 +28,7 @@ class LaunchChoices:
     mounts: tuple[str, ...] = ()
     passthrough: tuple[str, ...] = ()
     nodes: int | None = None  # start workers with srun, on up to this many nodes
+    executor: Executor | None = None
 
     def redactor(self, case: Case) -> Redactor:
         """It knows the secrets of the shell, of the case and of these choices."""
@@ -37,7 +38,8 @@ class LaunchChoices:
 
     def options(self, case: Case) -> LaunchOptions:
         """The case's `launch` section under these choices, but for `env`, a layer of its own, and `container`."""
-        replaced = {key: getattr(self, key) for key in ("platform", "hooks", "tuning", "tuning_dir", "runtime")}
+        keys = ("platform", "hooks", "tuning", "tuning_dir", "runtime", "executor")
+        replaced = {key: getattr(self, key) for key in keys}
         update = {key: value for key, value in replaced.items() if value is not None}
         update |= {key: getattr(case.launch, key) + getattr(self, key) for key in ("mounts", "passthrough")}
         return case.launch.model_copy(update=update)

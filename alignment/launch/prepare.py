@@ -53,7 +53,7 @@ def resolve_side(case: Case, name: str, world_size: int, run_dir: Path, choices:
         notes = list(_overridden_determinism(name, environment))
         return PreparedSide(
             name, framework, python, device, world_size, profile.name, environment, run_dir, case.timeout,
-            container, hosts, notes,
+            container, hosts, notes, options.executor, BACKENDS[side.backend].preload if side.backend else None,
         )  # fmt: skip
 
     run_dir.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -32,7 +32,7 @@ class Command:
 class Process:
     """Its output may hold secrets, so it goes to files that have no name."""
 
-    def __init__(self, command: Command, stdout: IO[bytes], stderr: IO[bytes]) -> None:
+    def __init__(self, command: Command, stdout: IO[bytes], stderr: IO[bytes], pass_fds: Sequence[int]) -> None:
         self._stdout, self._stderr = stdout, stderr
         # In a session of its own, Ctrl-C reaches only the harness, which then stops things in order.
         self._keeper = subprocess.Popen(
@@ -42,6 +42,7 @@ class Process:
             stdin=subprocess.PIPE,
             stdout=stdout,
             stderr=stderr,
+            pass_fds=pass_fds,
             start_new_session=True,
         )
 
@@ -58,10 +59,10 @@ class Process:
         return status
 
     def stdout(self) -> str:
-        return _text(self._stdout)
+        return text_of(self._stdout)
 
     def output(self) -> str:
-        return self.stdout() + _text(self._stderr)
+        return self.stdout() + text_of(self._stderr)
 
     def ask_to_stop(self) -> None:
         assert self._keeper.stdin
@@ -75,9 +76,9 @@ class Process:
 
 
 @contextlib.contextmanager
-def started(command: Command) -> Iterator[Process]:
+def started(command: Command, pass_fds: Sequence[int] = ()) -> Iterator[Process]:
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
-        process = Process(command, stdout, stderr)
+        process = Process(command, stdout, stderr, pass_fds)
         try:
             yield process
         finally:
@@ -88,7 +89,7 @@ def _size(file: IO[bytes]) -> int:
     return os.fstat(file.fileno()).st_size
 
 
-def _text(file: IO[bytes]) -> str:
+def text_of(file: IO[bytes]) -> str:
     return strip_colour(os.pread(file.fileno(), _size(file), 0).decode(errors="replace"))
 
 

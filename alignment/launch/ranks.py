@@ -38,6 +38,9 @@ class Rank:
     def failed(self) -> bool:
         return self.failed_at < math.inf
 
+    def lost_a_peer(self) -> bool:
+        return bool(_LOST_PEER.search(self.error or tail(self.last_output())))
+
     def update(self) -> list[str]:
         """Take in what the rank has reported since the last call. Returns its progress lines."""
         lines = []
@@ -81,12 +84,15 @@ def _read_from(path: Path, offset: int) -> bytes:
 
 
 def first_failure(ranks: Sequence[Rank]) -> Rank:
-    """The earliest, but for ranks that only lost a peer or were stopped by the launcher: clocks and loads differ."""
+    """The earliest, except that ranks which were stopped, or only lost a peer, come last: clocks and loads differ."""
+    failed = [rank for rank in ranks if rank.failed]
+    return min(failed, key=lambda rank: (rank.lost_a_peer(), rank.status == -signal.SIGTERM, rank.failed_at))
 
-    def is_consequence(rank: Rank) -> bool:
-        return rank.status == -signal.SIGTERM or bool(_LOST_PEER.search(rank.error or tail(rank.last_output())))
 
-    return min((rank for rank in ranks if rank.failed), key=lambda rank: (is_consequence(rank), rank.failed_at))
+def cause_is_known(ranks: Sequence[Rank]) -> bool:
+    """Whether a rank has failed for a reason of its own, and has said all that it will."""
+    rank = first_failure(ranks)
+    return (rank.ended or bool(rank.error)) and not rank.lost_a_peer()
 
 
 def _name(rank: Rank, ranks: Sequence[Rank]) -> str:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from alignment.backends.registry import Preload
+from alignment.case.launch_options import Executor
 from alignment.errors import AlignError
 from alignment.files import parse_json, write_atomic
 from alignment.launch.agents.probe import ANSWER
@@ -29,6 +31,8 @@ class PreparedSide:
     container: Container | None
     hosts: tuple[str, ...]  # Slurm's names for the nodes that it runs on; none for a local run
     notes: list[str]
+    executor: Executor
+    preload: Preload | None  # None for a user's command
 
     @property
     def recorded(self) -> dict[str, str]:

@@ -27,18 +27,26 @@ from alignment.launch.prepare import PreparedSide
 _VOLATILE = re.compile(r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|PYTEST_\w+")
 
 
-def reuse_key(job: Job, side: PreparedSide, inputs: str) -> str | None:
-    """None for a run that is never reused. A patch is arbitrary code, which may read anything."""
-    if job.patch or not job.backend or not job.deterministic_mode or side.container or side.hosts:
-        return None
+def reusable(job: Job, side: PreparedSide) -> bool:
+    """A patch or a command is arbitrary code, which may read anything."""
+    return not (job.patch or not job.backend or not job.deterministic_mode or side.container or side.hosts)
+
+
+def reuse_key(job: Job, side: PreparedSide, inputs: str) -> str:
     reference = job.reference and digest_of_files(sorted(Path(job.reference).glob("rank*.index.jsonl")))
     placeless = dataclasses.replace(job, run="", checkpoint="", batches="", out="", reference=reference)
     inherited = {name: value for name, value in os.environ.items() if not _VOLATILE.fullmatch(name)}
     # Not the recorded values: in those, any two that look secret are alike.
     settings = side.environment.relevant().items()
     given = {name: each.value and each.value.replace(str(side.run_dir), "$RUN_DIR") for name, each in settings}
-    facts = [placeless.to_json(), inputs, str(side.python), given, inherited, platform.uname()[:5]]
-    return xxhash.xxh3_128_hexdigest(json.dumps([*facts, str(locations.PACKAGE)], sort_keys=True).encode())
+    facts = [placeless.to_json(), str(side.python), side.executor, given, inherited, platform.uname()[:5]]
+    digest = xxhash.xxh3_128_hexdigest(json.dumps([*facts, str(locations.PACKAGE)], sort_keys=True).encode())
+    return f"{digest}/{inputs}"
+
+
+def ran_before(job: Job, side: PreparedSide) -> bool:
+    """Whether there may be a dump to reuse, as far as can be told before the job's inputs are written."""
+    return reusable(job, side) and _entry(reuse_key(job, side, "any")).parent.is_dir()
 
 
 def _entry(key: str) -> Path:
@@ -51,7 +59,7 @@ def code_state(dump: Path, ranks: int) -> tuple[str, int]:
     state, changed = xxhash.xxh3_128(), 0
     for name in sorted({file for listed in lists for file in listed["files"]}):
         with contextlib.suppress(OSError):
-            stat = Path(name).stat()
+            stat = os.stat(name)  # noqa: PTH116 (thousands, and Path takes four times as long)
             state.update(os.fsencode(f"{name} {stat.st_size} {stat.st_mtime_ns} {stat.st_ino}"))
             changed = max(changed, stat.st_mtime_ns)
     for name in sorted({folder for listed in lists for folder in listed["folders"]}):

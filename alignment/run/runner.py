@@ -24,7 +24,8 @@ from alignment.dump.model import Dump
 from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
 from alignment.files import write_atomic
-from alignment.launch.prepare import LaunchChoices, prepare_side
+from alignment.launch.forking import start_importing
+from alignment.launch.prepare import LaunchChoices, PreparedSide, prepare_side
 from alignment.launch.workers import run_worker
 from alignment.run import reuse
 from alignment.run.artifacts import merge_traces, write_loss_file
@@ -50,7 +51,7 @@ class Request:
     selection: dict[str, Any] = field(default_factory=dict)
     against: Dump | None = None  # isolate against this
     pad_multiple: int | None = None
-    fresh: bool = False
+    fresh: bool = False  # it is to repeat another run, so it shares neither a dump nor a parent process with that one
 
     @property
     def folder(self) -> str:
@@ -60,16 +61,18 @@ class Request:
 class Runner:
     def __init__(self, plan: Plan, directory: Path, choices: LaunchChoices, progress: Progress, *, fresh: bool) -> None:
         self.plan, self.directory, self.progress, self._fresh = plan, directory, progress, fresh
-        self.prepared = {
-            name: prepare_side(plan.case, name, side.parallel.world_size, directory, choices)
-            for name, side in plan.sides.items()
-        }
+        self.prepared: dict[str, PreparedSide] = {}
+        for name, side in plan.sides.items():
+            self.prepared[name] = prepare_side(plan.case, name, side.parallel.world_size, directory, choices)
+            if side.backend and (fresh or not reuse.ran_before(self._job(Request(name)), self.prepared[name])):
+                start_importing(self.prepared[name])
         self.skipped = plan.write_inputs(directory / INPUTS)
         self.reused: dict[str, Path] = {}  # a request's folder -> the run that its dump came from
         self.absent_gradients: dict[str, set[Key]] = {}
         self.common_taps: CommonTaps | None = None  # set by the first two dumps, which are one of each side
         self._has_command = any(side.command for side in plan.case.sides.values())
         self._gpu = threading.Lock()
+        self._digests: dict[object, str] = {}
 
     def run(self, *requests: Request) -> list[Dump]:
         """The first failure stops the other workers, and is the one that is raised."""
@@ -125,20 +128,30 @@ class Runner:
 
     def _train(self, request: Request, job: Job, cancel: threading.Event) -> Dump:
         side, folder = self.prepared[request.side], Path(job.out).parent
-        inputs = [*sorted(Path(job.checkpoint).iterdir()), Path(job.batches)]
-        key = None if request.fresh else reuse.reuse_key(job, side, digest_of_files(inputs))
+        reusable = not request.fresh and reuse.reusable(job, side)
+        key = reuse.reuse_key(job, side, self._inputs_digest(job)) if reusable else None
         started = time.time_ns()
         if key and not self._fresh and (source := reuse.recall(key, job)):
             self.reused[request.folder] = source
         else:
             with self._turn(request) as on_progress:
-                timeout, logs = self.plan.case.timeout, folder / "logs"
-                run_worker(side, folder / JOB_FILE, logs, timeout=timeout, on_progress=on_progress, cancel=cancel)
+                run_worker(
+                    side, folder / JOB_FILE, folder / "logs", timeout=self.plan.case.timeout,
+                    on_progress=on_progress, cancel=cancel, second_start=request.fresh,
+                )  # fmt: skip
         dump = open_dump(Path(job.out))
         self.absent_gradients[request.folder] = require_complete(dump, job, self.plan.sides[request.side].model)
         if key and request.folder not in self.reused:
             reuse.remember(key, job, started)
         return dump
+
+    def _inputs_digest(self, job: Job) -> str:
+        """A checkpoint may take minutes to read, so it is read again only if one of the files has changed."""
+        files = [*sorted(Path(job.checkpoint).iterdir()), Path(job.batches)]
+        state = tuple((file, (stat := file.stat()).st_ino, stat.st_size, stat.st_ctime_ns) for file in files)
+        if state not in self._digests:
+            self._digests[state] = digest_of_files(files)
+        return self._digests[state]
 
     def _capture(self, request: Request, job: Job, cancel: threading.Event) -> Dump:
         with self._turn(request) as on_progress:

@@ -1,10 +1,13 @@
 """Real processes around stand-in frameworks: what is tested here is what a worker receives, and how it is stopped."""
 
+import contextlib
+import dataclasses
 import json
 import os
 import sys
 import textwrap
 import threading
+import time
 import venv
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +15,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from alignment.backends.registry import Preload
 from alignment.case.layout import resolve_layout
 from alignment.case.load import load_case
-from alignment.launch import profiles, workers
+from alignment.launch import parents, profiles, workers
 from alignment.launch.environment import matches
+from alignment.launch.parents import warm_parents
 from alignment.launch.prepare import LaunchChoices, prepare_side
 
 STAND_IN_PACKAGES = {
@@ -31,12 +36,9 @@ STAND_IN_PACKAGES = {
         flags = dict(word[2:].split("=") for word in sys.argv[1:-1])
         count, node = int(flags["nproc-per-node"]), int(flags["node-rank"])
         os.environ.update(MASTER_ADDR=flags["master-addr"], MASTER_PORT=flags["master-port"])
-        ranks = [
-            subprocess.Popen(
-                [sys.executable, sys.argv[-1]], env={**os.environ, "RANK": str(node * count + n)}, process_group=0
-            )
-            for n in range(count)
-        ]
+        os.environ.update(WORLD_SIZE=str(count * int(flags["nnodes"])), LOCAL_WORLD_SIZE=str(count))
+        own = [{"RANK": str(node * count + n), "LOCAL_RANK": str(n)} for n in range(count)]
+        ranks = [subprocess.Popen([sys.executable, sys.argv[-1]], env=os.environ | env, process_group=0) for env in own]
         sys.exit(any(os.wait()[1] for _ in ranks))
     """,
     "torch-1.2.3.dist-info/METADATA": "Name: torch\nVersion: 1.2.3\n",
@@ -130,6 +132,8 @@ class Bench:
     folder: Path
     python: Path
     progress: list[str] = field(default_factory=list)
+    forking: bool = False
+    preload: Preload | None = None  # in place of the backend's, which stand-in frameworks cannot import
 
     @property
     def case(self):
@@ -148,13 +152,18 @@ class Bench:
     def prepare(self, name="torch", *overrides, **choices):
         case = load_case(self.case, overrides).case
         size = resolve_layout(case.sides[name].parallel).world_size
-        return prepare_side(case, name, size, self.folder / "run", LaunchChoices(**choices))
+        side = prepare_side(case, name, size, self.folder / "run", LaunchChoices(**choices))
+        return dataclasses.replace(side, preload=self.preload or side.preload)
 
-    def run(self, side, code, *, timeout=60, cancel=None, logs=None):
+    def run(self, side, code, *, timeout=60, cancel=None, logs=None, **options):
         logs = logs or self.logs
         job = self.write(logs.with_suffix(".json"), json.dumps({"code": textwrap.dedent(code)}))
-        cancel = cancel or threading.Event()
-        workers.run_worker(side, job, logs, timeout=timeout, on_progress=self.progress.append, cancel=cancel)
+        options = {"on_progress": self.progress.append, "cancel": cancel or threading.Event(), **options}
+        with warm_parents() if self.forking else contextlib.nullcontext():
+            try:
+                workers.run_worker(side, job, logs, timeout=timeout, **options)
+            finally:
+                assert not (self.forking and any("not forked" in note for note in side.notes)), side.notes
 
     def received(self, side, rank=0):
         """The environment of a real worker process."""
@@ -173,6 +182,12 @@ class Bench:
         ]
         return [process for process in marked if process.pid != os.getpid()]
 
+    def eventually(self, condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
     def everything_written(self):
         return "".join(path.read_text(errors="replace") for path in (self.folder / "run").rglob("*") if path.is_file())
 
@@ -180,7 +195,7 @@ class Bench:
 @pytest.fixture
 def bench(tmp_path, monkeypatch, stand_in_python):
     """A machine without GPUs, whatever this one has, whose container and Slurm commands are stand-ins."""
-    bench = Bench(tmp_path, stand_in_python)
+    bench = Bench(tmp_path, stand_in_python, preload=Preload(("torch", "paddle")))
     bench.write("case.yaml", CASE)
     head = PROGRAM_HEAD.format(python=sys.executable, image_path=f"{stand_in_python.parent}:{os.defpath}")
     for name, source in STAND_IN_PROGRAMS.items():
@@ -194,8 +209,14 @@ def bench(tmp_path, monkeypatch, stand_in_python):
     monkeypatch.setenv("ALIGN_PADDLE_PYTHON", str(stand_in_python))
     monkeypatch.setattr(workers, "WORKER", "scripted_worker")
     monkeypatch.setattr(profiles.Platform, "detected", lambda platform: False)
+    monkeypatch.setattr(parents, "_pool", None)  # the session's parents are not this test's
     monkeypatch.chdir(tmp_path)
     return bench
+
+
+@pytest.fixture(params=["process", "fork"])
+def either_executor(request, bench):
+    bench.forking = request.param == "fork"
 
 
 @pytest.fixture
@@ -212,6 +233,8 @@ def machine(bench, monkeypatch):
 @pytest.fixture
 def real_stacks(bench, monkeypatch):
     monkeypatch.undo()
+    monkeypatch.setattr(parents, "_pool", None)
+    bench.preload = None
     monkeypatch.setenv("MARK", str(bench.folder))
     monkeypatch.setenv("PYTHONPATH", str(bench.write("path/scripted_worker.py", SCRIPTED_WORKER).parent))
     monkeypatch.setattr(workers, "WORKER", "scripted_worker")

@@ -1,4 +1,3 @@
-import json
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import psutil
 import pytest
 
 from alignment.errors import AlignError
-from alignment.launch import workers
+from alignment.launch import supervisor, workers
 
 TWO_RANKS = "sides.torch.parallel={dp: 2}"
 THREE_RANKS = "sides.torch.parallel={dp: 3}"
@@ -19,18 +18,11 @@ THREE_RANKS = "sides.torch.parallel={dp: 3}"
 DAEMON = "subprocess.run(['sh', '-c', 'sleep 600 &'], start_new_session=True)\n"
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 @pytest.fixture
 def clock(monkeypatch):
     """The supervisor's clock, which a test moves on instead of waiting."""
     clock = SimpleNamespace(skipped=0, sleep=time.sleep, monotonic=lambda: time.monotonic() + clock.skipped)
-    monkeypatch.setattr(workers, "time", clock)
+    monkeypatch.setattr(supervisor, "time", clock)
     return clock
 
 
@@ -41,6 +33,7 @@ def failure(bench, side, code, **options):
     return str(raised.value)
 
 
+@pytest.mark.usefixtures("either_executor")
 def test_each_rank_has_its_log_and_rank_0_reports_progress(bench):
     code = "print('I am', rank, file=sys.stderr); os.write(1, b'\\xff50%\\r'); progress(f'step {rank}')"
     bench.run(bench.prepare("torch", THREE_RANKS), DAEMON + code)
@@ -60,12 +53,14 @@ def test_each_rank_has_its_log_and_rank_0_reports_progress(bench):
         ("import no_such_module", "No module named 'no_such_module'"),
     ],
 )
+@pytest.mark.usefixtures("either_executor")
 def test_a_crash_gives_its_cause(bench, code, expected):
     message = failure(bench, bench.prepare(), code)
     assert expected in message
     assert "workerlog.0" in message
 
 
+@pytest.mark.usefixtures("either_executor")
 def test_the_rank_that_died_is_blamed_and_not_the_peer_that_noticed_sooner(bench):
     code = """
         if rank == 0:
@@ -81,6 +76,31 @@ def test_the_rank_that_died_is_blamed_and_not_the_peer_that_noticed_sooner(bench
     assert "last words of 2" in message
 
 
+@pytest.mark.usefixtures("either_executor")
+def test_the_rank_that_died_is_blamed_however_late_it_reports(bench):
+    code = """
+        if rank == 0:
+            fail("RuntimeError: Connection closed by peer"); exit(2)
+        if rank == 2:
+            time.sleep(3); raise MemoryError("on the way out")
+        time.sleep(600)
+    """
+    message = failure(bench, bench.prepare("torch", THREE_RANKS), code)
+    assert "rank 2 of 3 exited with status 1" in message
+    assert "MemoryError: on the way out" in message
+
+
+@pytest.mark.usefixtures("either_executor")
+def test_a_lost_peer_is_reported_when_no_rank_owns_up(bench, clock):
+    code = "if rank == 0: fail('RuntimeError: Connection closed by peer'); exit(2)\ntime.sleep(600)"
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(failure, bench, bench.prepare("torch", TWO_RANKS), code, timeout=10**6)
+        while not wait([running], 0.2).done:
+            clock.skipped += 31
+    assert "rank 0 of 2: RuntimeError: Connection closed by peer" in running.result()
+
+
+@pytest.mark.usefixtures("either_executor")
 def test_a_hang_is_reported_with_where_each_rank_was(bench, clock):
     code = """
         def wait_for_peer():
@@ -91,8 +111,10 @@ def test_a_hang_is_reported_with_where_each_rank_was(bench, clock):
     """
     with ThreadPoolExecutor() as pool:
         running = pool.submit(failure, bench, bench.prepare("torch", TWO_RANKS), code)
-        eventually(lambda: bench.progress and bench.everything_written().count("still here, but no further\n") > 5)
-        eventually(lambda: (bench.logs / "workerlog.1").exists() and (bench.logs / "workerlog.1").stat().st_size)
+        bench.eventually(
+            lambda: bench.progress and bench.everything_written().count("still here, but no further\n") > 5
+        )
+        bench.eventually(lambda: (bench.logs / "workerlog.1").exists() and (bench.logs / "workerlog.1").stat().st_size)
         clock.skipped += 61
         message = running.result()
     assert "hung: no progress for 60 s" in message
@@ -101,20 +123,21 @@ def test_a_hang_is_reported_with_where_each_rank_was(bench, clock):
     assert message.count("in wait_for_peer") == 2
 
 
+@pytest.mark.usefixtures("either_executor")
 def test_the_timeout_is_for_silence_and_not_for_the_whole_run(bench, clock):
     def slow_step(line):
         clock.skipped += 40
 
-    job = bench.write("job.json", json.dumps({"code": "for step in range(3): progress(step); time.sleep(0.1)"}))
-    workers.run_worker(bench.prepare(), job, bench.logs, timeout=60, on_progress=slow_step, cancel=threading.Event())
+    bench.run(bench.prepare(), "for step in range(3): progress(step); time.sleep(0.1)", on_progress=slow_step)
     assert clock.skipped == 120
 
 
+@pytest.mark.usefixtures("either_executor")
 def test_cancelling_from_another_thread(bench):
     cancel = threading.Event()
     with ThreadPoolExecutor() as pool:
         running = pool.submit(bench.run, bench.prepare(), DAEMON + "progress('up'); time.sleep(600)", cancel=cancel)
-        eventually(lambda: bench.progress)
+        bench.eventually(lambda: bench.progress)
         cancel.set()
         assert isinstance(running.exception(), workers.Cancelled)
     assert not bench.survivors()
@@ -125,12 +148,12 @@ def test_losing_one_of_our_own_processes_is_an_error_too(bench, victim):
     side = bench.prepare("torch", TWO_RANKS)
     with ThreadPoolExecutor() as pool:
         running = pool.submit(bench.run, side, "progress('up'); time.sleep(600)")
-        eventually(lambda: bench.progress)
+        bench.eventually(lambda: bench.progress)
         # The keeper's command line ends with the launcher's, and the keeper is the older.
         named = [process for process in bench.survivors() if any(word.endswith(victim) for word in process.cmdline())]
         max(named, key=lambda process: len(process.parents())).kill()
         assert "ended" in str(running.exception())
-    eventually(lambda: not bench.survivors())
+    bench.eventually(lambda: not bench.survivors())
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT])
@@ -141,12 +164,12 @@ def test_nothing_outlives_the_harness(bench, signum):
     argv = ["run", bench.case, "--set", TWO_RANKS, f"--env=PYTHONPATH={bench.folder / 'path'}"]
     argv += ["--set", f"sides.paddle={{backend: transformers, python: {bench.python}}}"]
     with subprocess.Popen([sys.executable, "-m", "alignment", *argv], stderr=subprocess.PIPE, text=True) as harness:
-        eventually(lambda: (bench.folder / "up").exists() or harness.poll() is not None)
+        bench.eventually(lambda: (bench.folder / "up").exists() or harness.poll() is not None)
         harness.send_signal(signum)
         errors = harness.communicate()[1]
     if signum == signal.SIGKILL:
         assert harness.returncode == -signum
-        eventually(lambda: not bench.survivors())
+        bench.eventually(lambda: not bench.survivors())
     else:
         assert (harness.returncode, "interrupted" in errors, bench.survivors()) == (2, True, [])
 
@@ -156,7 +179,7 @@ def test_concurrent_runs_get_ports_of_their_own(bench):
     code = "progress(os.environ['MASTER_PORT'])\nwhile not os.path.exists('../go'): time.sleep(0.02)"
     with ThreadPoolExecutor(4) as pool:
         runs = [pool.submit(bench.run, side, code, logs=bench.logs.with_name(f"logs{n}")) for n in range(4)]
-        eventually(lambda: len(bench.progress) == 4)
+        bench.eventually(lambda: len(bench.progress) == 4)
         bench.write("run/go", "")
         assert [run.exception() for run in runs] == [None] * 4
     assert len(set(bench.progress)) == 4
@@ -172,7 +195,7 @@ def test_a_command_is_alive_while_it_prints(bench, clock):
         running = pool.submit(run, "sh", "-c", 'until [ -e quiet ]; do echo "$X"; sleep 0.05; done; sleep 600')
         for _ in range(3):
             printed = bench.everything_written().count("x\n") + 4
-            eventually(lambda printed=printed: bench.everything_written().count("x\n") > printed)
+            bench.eventually(lambda printed=printed: bench.everything_written().count("x\n") > printed)
             clock.skipped += 30
         assert not running.done()
         bench.write("quiet", "")
@@ -192,6 +215,7 @@ REAL = {
 
 @pytest.mark.stack
 @pytest.mark.parametrize("name", REAL)
+@pytest.mark.usefixtures("either_executor")
 def test_the_real_launchers_listen_on_loopback_and_report_a_killed_rank(real_stacks, name):
     bench, code = real_stacks, "\ntotal = one(); d.all_reduce(total); print('pid', os.getpid()); progress(total.item())"
     code += "\nwhile True: d.all_reduce(one()); time.sleep(0.05)"
@@ -200,7 +224,7 @@ def test_the_real_launchers_listen_on_loopback_and_report_a_killed_rank(real_sta
     with ThreadPoolExecutor() as pool:
         running = pool.submit(bench.run, bench.prepare(name, *overrides), REAL[name] + code, timeout=300, cancel=cancel)
         try:
-            eventually(lambda: running.done() or (bench.progress and "pid" in log.read_text()))
+            bench.eventually(lambda: running.done() or (bench.progress and "pid" in log.read_text()))
             assert bench.progress == ["2.0"], running.exception()
             sockets = [socket for process in bench.survivors() for socket in process.net_connections()]
             assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}

@@ -125,10 +125,12 @@ def test_native_bits_and_full_tensors_can_be_frozen_too(project, cli, patch):
         ("import os; os._exit(0)", "right"),
     ],
 )
-def test_a_worker_that_fails_gives_status_2_and_leaves_no_process(project, cli, patch, body, message):
+def test_a_worker_that_fails_gives_status_2_and_leaves_no_process(project, cli, patch, monkeypatch, body, message):
+    monkeypatch.setattr("alignment.launch.parents._pool", None)  # so that the run has parents of its own to stop
+    sessions_own = set(psutil.Process().children(recursive=True))
     done = cli("run", "small", "--json", *patch(body, "right"))
     assert (done.status, done.json["verdict"]) == (2, "error") and message in done.json["error"]
-    assert not psutil.Process().children(recursive=True)
+    assert set(psutil.Process().children(recursive=True)) <= sessions_own
 
 
 def test_pytest_runs_a_users_cases_and_one_bad_case_does_not_stop_the_rest(project):

@@ -12,6 +12,8 @@ from alignment.backends.megatron import stack
 
 
 def train(job: Job) -> None:
+    if job.device == "cpu":  # first, so that a new worker goes through the same steps as a forked one
+        from alignment.backends.megatron import on_cpu  # noqa: F401
     with torch_runtime.importing():
         torch_runtime.configure(job)
         stack.prepare(device=job.device, accurate=job.use_accuracy_compatible, lifted=job.lifted)

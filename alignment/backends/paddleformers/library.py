@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import paddle
+import paddleformers  # noqa: F401  (it looks for PaddleFleet at import, and must not find a stand-in)
 from paddle import nn
 
 from alignment.backends.job import IGNORED_LABEL, Job
@@ -23,7 +24,6 @@ _UNFUSED = {"fuse_rms_norm": False, "_attn_implementation": "eager"}
 
 
 def load_model(job: Job, model_type: str) -> nn.Layer:
-    importlib.import_module("paddleformers")  # it looks for PaddleFleet at import, and must not find a stand-in
     stand_in_for_what_is_absent()
     modeling = importlib.import_module(f"paddleformers.transformers.{model_type}.modeling")
     model_class = getattr(modeling, _CLASSES[model_type])

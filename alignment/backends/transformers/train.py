@@ -18,15 +18,18 @@ from alignment.capture.torch_lift import lift
 from alignment.capture.torch_topk import stable_topk
 from alignment.errors import AlignError
 
+with torch_runtime.importing():
+    import transformers.modeling_layers  # noqa: F401  (most of what any model's own module imports)
+    from transformers import AutoModelForCausalLM
+
 _DTYPES = {"lifted": torch.float64, "float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 def train(job: Job) -> None:
     if job.options:
         raise AlignError(f"sides.{job.side}.options: the transformers backend takes none; found {min(job.options)}")
-    with torch_runtime.importing():
-        torch_runtime.configure(job)
-        model = _load(job)
+    torch_runtime.configure(job)
+    model = _load(job)
     apply_user_patch(job, model)
     multiple = job.recipe.pad_multiple or 1
     info = torch_runtime.facts(job.device) | {"padded_length": job.step_batches(1, multiple)[0].input_ids.shape[1]}
@@ -38,8 +41,6 @@ def train(job: Job) -> None:
 
 
 def _load(job: Job) -> torch.nn.Module:
-    from transformers import AutoModelForCausalLM
-
     if job.lifted:
         lift()
     model, report = AutoModelForCausalLM.from_pretrained(

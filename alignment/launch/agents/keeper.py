@@ -16,10 +16,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 GRACE_SECONDS = 3.0
 _PR_SET_CHILD_SUBREAPER = 36
+_STDIN = 0
+Poll = Callable[[], int | None]  # an exit status, once there is one
 
 
 def _descendants() -> list[int]:
@@ -64,32 +67,44 @@ def _end_all() -> None:
             return
 
 
-def _run(command: list[str], environment: dict[str, str]) -> int:
+@contextlib.contextmanager
+def keeping() -> Iterator[Callable[[Poll], int]]:
+    """Start processes in this block, and none outlives it. It yields the way to wait for them, or for a stop."""
+    # Orphans become our children instead of init's, so even a daemon that left its session is found.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
     for signum in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(signum, lambda *_: None)
-    try:
-        child = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE)
-    except OSError as error:
-        print(f"{command[0]}: {error.strerror}", file=sys.stderr)
-        return 127
-    try:
-        while (status := child.poll()) is None:
-            ready = select.select([sys.stdin, signals], [], [])[0]
-            if sys.stdin in ready or set(os.read(signals, 64)) != {signal.SIGCHLD}:
+
+    def keep(poll: Poll) -> int:
+        while (status := poll()) is None:
+            ready = select.select([_STDIN, signals], [], [])[0]
+            if _STDIN in ready or set(os.read(signals, 64)) != {signal.SIGCHLD}:
                 return 128 + signal.SIGTERM
         return status if status >= 0 else 128 - status
+
+    try:
+        yield keep
     finally:
-        assert child.stdin
-        child.stdin.close()
         _end_all()
 
 
+def _run(command: list[str], environment: dict[str, str]) -> int:
+    with keeping() as keep:
+        try:
+            # Only what the harness chose to pass is left open.
+            child = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, close_fds=False)
+        except OSError as error:
+            print(f"{command[0]}: {error.strerror}", file=sys.stderr)
+            return 127
+        assert child.stdin
+        with child.stdin:
+            return keep(child.poll)
+
+
 def main(command: list[str]) -> int:
-    # Orphans become our children instead of init's, so even a daemon that left its session is found.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with tempfile.TemporaryDirectory(prefix="align-") as scratch:
         # The package's own parent may be the harness's site-packages, whose numpy must not reach a trainer.
         folder = Path(scratch, "path")

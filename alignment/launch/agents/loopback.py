@@ -14,24 +14,32 @@ from alignment.launch.agents.orders import LOOPBACK
 _open_stores: list[Any] = []  # a store serves for as long as it is referenced
 
 
-def open_torch_store(port: int) -> None:
+def listen(port: int) -> socket.socket:
+    return socket.create_server((LOOPBACK, port))
+
+
+def open_torch_store(listener: socket.socket) -> None:
     """Torch shares one server among the multi-tenant stores of a port, so the launcher's own store will use this."""
     from torch.distributed import TCPStore
 
-    listener = socket.create_server((LOOPBACK, port)).detach()
+    port = listener.getsockname()[1]
     store = TCPStore(
-        LOOPBACK, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener
+        LOOPBACK, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
     )
     _open_stores.append(store)
 
 
-def open_paddle_store(port: int) -> None:
+def open_paddle_store(listener: socket.socket) -> None:
     """Paddle's store takes no socket and no address. Open it on a spare port, then swap our socket in for its own."""
     # The older server polls by descriptor number, and so follows the swap. libuv's would not.
     os.environ.update(FLAGS_tcp_store_using_libuv="0")
+    import paddle
     from paddle.base import core
 
-    with socket.create_server((LOOPBACK, port)) as listener, reserved_port() as spare:
+    with contextlib.suppress(ValueError):  # a Paddle without the flag has only the older server
+        paddle.set_flags({"FLAGS_tcp_store_using_libuv": False})  # a forked rank is past the import that reads it
+
+    with listener, reserved_port() as spare:
         with _variables(PADDLE_MASTER=f"{LOOPBACK}:{spare}", PADDLE_TRAINERS_NUM="1"):
             store = core.create_or_get_global_tcp_store()
         os.dup2(listener.fileno(), _listener_on(spare), inheritable=False)

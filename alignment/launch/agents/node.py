@@ -40,20 +40,13 @@ def _paddle_arguments(orders: Orders) -> list[str]:
     return [*arguments, *host, f"--master={master}:{orders.port}", f"--nnodes={orders.nodes}", f"--rank={orders.node}"]
 
 
-def _set_lone_rank(orders: Orders) -> None:
-    if orders.framework != "paddle":
-        os.environ.update(MASTER_ADDR=orders.address, MASTER_PORT=str(orders.port))
-    if orders.framework == "torch":
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
-
-
 def main() -> int:
     orders = Orders.received()
     if orders.framework is None or orders.world_size == 1:
-        _set_lone_rank(orders)
+        os.environ.update(orders.rank_variables(0))
         return rank.main()
     if orders.framework == "torch" and orders.nodes == 1:
-        loopback.open_torch_store(orders.port)
+        loopback.open_torch_store(loopback.listen(orders.port))
     arguments = _torchrun_arguments(orders) if orders.framework == "torch" else _paddle_arguments(orders)
     sys.argv[1:] = [*arguments, rank.__file__]
     runpy.run_module(LAUNCHERS[orders.framework], run_name="__main__", alter_sys=True)

@@ -12,6 +12,13 @@ from pathlib import Path
 ORDERS = "ALIGN_ORDERS"
 ARGUMENT_DEFAULTS = "ALIGN_ARGUMENT_DEFAULTS"
 LOOPBACK = "127.0.0.1"
+# All that `Orders.rank_variables` may set.
+RANK_VARIABLES = (
+    *("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    *("PADDLE_MASTER", "PADDLE_NNODES", "PADDLE_DISTRI_BACKEND", "PADDLE_TRAINER_ENDPOINTS", "PADDLE_CURRENT_ENDPOINT"),
+    *("PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"),
+    *("PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE", "PADDLE_LOCAL_SIZE"),
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,27 @@ class Orders:
 
     def log(self, rank: int) -> Path:
         return Path(self.log_dir, f"workerlog.{rank}")
+
+    def rank_variables(self, rank: int) -> dict[str, str]:
+        """What a launcher would tell a rank, where none runs: to a lone rank, or to one that is forked on the CPU."""
+        number, size = str(rank), str(self.world_size)
+        master = {"MASTER_ADDR": self.address, "MASTER_PORT": str(self.port)}
+        if self.framework is None:
+            return master
+        if self.framework == "torch":
+            return master | {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+        if self.world_size == 1:
+            return {}
+        endpoints = [f"{self.address}:{self.port + each}" for each in range(self.world_size)]  # only the first listens
+        return {
+            "PADDLE_MASTER": endpoints[0],
+            "PADDLE_NNODES": "1",
+            "PADDLE_DISTRI_BACKEND": "gloo",
+            "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+            "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
+            **{f"PADDLE_{name}": number for name in ("TRAINER_ID", "GLOBAL_RANK", "LOCAL_RANK", "RANK_IN_NODE")},
+            **{f"PADDLE_{name}": size for name in ("TRAINERS_NUM", "GLOBAL_SIZE", "LOCAL_SIZE")},
+        }
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

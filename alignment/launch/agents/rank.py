@@ -15,13 +15,24 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import IO
+from typing import IO, Protocol
 
 from alignment.backends.protocol import ERROR, PROGRESS
 from alignment.launch.agents.orders import Orders
 from alignment.launch.agents.redact import Redactor
 
 Report = Callable[[str, object], None]
+
+
+class Child(Protocol):
+    stdout: IO[bytes] | None
+
+    def wait(self) -> int: ...
+    def send_signal(self, signum: int, /) -> None: ...
+
+
+def _new_process(command: list[str]) -> Child:
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 
 def _rank(orders: Orders) -> int:
@@ -44,14 +55,15 @@ def _copy_output(output: IO[bytes], log: IO[bytes], report: Report) -> None:
         line = redact(raw)
         if ERROR in raw:
             message = redact(_error_message(raw.partition(ERROR)[2].strip()))  # JSON's escapes would hide a secret
-            line = f"{ERROR}{json.dumps(message)}\n"
+            log.write(f"{ERROR}{json.dumps(message)}\n".encode())
             report("error", message)
-        elif PROGRESS in line:
-            report("progress", line.partition(PROGRESS)[2].strip())
+            continue
         log.write(line.encode(errors="surrogateescape"))
+        if PROGRESS in line:
+            report("progress", line.partition(PROGRESS)[2].strip())
 
 
-def _watch(orders: Orders, child: subprocess.Popen[bytes], report: Report) -> None:
+def _watch(orders: Orders, child: Child, report: Report) -> None:
     """Pass on the harness's request for a stack dump, and do not let the rank outlive a launcher that was killed."""
     parent, asked = os.getppid(), False
     while os.getppid() == parent and orders.mailbox.exists():
@@ -61,7 +73,7 @@ def _watch(orders: Orders, child: subprocess.Popen[bytes], report: Report) -> No
             child.send_signal(signal.SIGUSR1)
     with contextlib.suppress(OSError):  # once the harness has removed the mailbox, nobody is listening
         report("error", "its launcher ended first")
-    child.kill()
+    child.send_signal(signal.SIGKILL)
 
 
 def _or_die(task: Callable[[], None]) -> None:
@@ -73,7 +85,7 @@ def _or_die(task: Callable[[], None]) -> None:
         os._exit(1)
 
 
-def main() -> int:
+def main(start: Callable[[list[str]], Child] = _new_process) -> int:
     orders = Orders.received()
     rank = _rank(orders)
 
@@ -84,9 +96,7 @@ def main() -> int:
     # Launchers and the keeper signal the rank itself as well. Stay, to log its last words.
     signal.signal(signal.SIGTERM, lambda *_: None)
     try:
-        child = subprocess.Popen(
-            orders.command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        )
+        child = start(orders.command)
     except OSError as error:
         report("error", f"cannot start {orders.command[0]}: {error.strerror}")
         return 127
@@ -100,7 +110,9 @@ def main() -> int:
         report("failed", status)
     copier.join(2)  # a process that the rank left behind may hold the pipe open for ever
     report("ended", status)
-    return int(status != 0)
+    # A launcher that heard of the failure would stop the other ranks at once, perhaps before the one that caused it
+    # has reported. The harness stops them, when it knows whom to blame.
+    return int(status != 0 and orders.world_size == 1)
 
 
 if __name__ == "__main__":
