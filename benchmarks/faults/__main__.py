@@ -12,6 +12,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from alignment.launch.parents import warm_parents
+
 from .catalogue import BY_NAME, GROUPS, Fault, clean
 from .scoring import mark, run, shows_in_bfloat16
 
@@ -82,7 +84,7 @@ def main() -> int:
     tables = {name: list(GROUPS[name]) for name in names if name in GROUPS}
     tables["chosen"] = [BY_NAME[name] for name in names if name in BY_NAME]
     tables["clean seeds"] = [clean(seed) for seed in range(1, args.seeds + 1)]
-    with tempfile.TemporaryDirectory(prefix="align-faults-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="align-faults-") as scratch, warm_parents():
         root = (args.keep or Path(scratch)).absolute()
         root.mkdir(parents=True, exist_ok=True)
         sound = [_table(title, faults, root, args) for title, faults in tables.items() if faults]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import json
 import re
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from alignment.cli.main import main
 from alignment.compare.limits import LIMITS
 
 from .catalogue import Fault
@@ -32,10 +33,15 @@ def run(faults: Sequence[Fault], out: Path, precision: str = "lifted") -> dict[s
         calls = "".join(f"    runpy.run_path({path!r})['patch'](model)\n" for path in patches)
         combined.write_text(f"import runpy\n\n\ndef patch(model):\n{calls}")
         sets.append(f"sides.paddle.patch={combined}")
-    command = [sys.executable, "-m", "alignment", "run", faults[0].case, "--json", "--no-baseline", "--out", str(out)]
+    command = ["run", faults[0].case, "--json", "--no-baseline", "--out", str(out)]
     command += [word for each in sets for word in ("--set", each)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    return json.loads(done.stdout) if done.stdout else {"verdict": "error", "error": done.stderr, "findings": []}
+    # In this process, so that a sweep's runs are forked from the same parents.
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.redirect_stderr(io.StringIO()):
+        main(command)
+    result = json.loads(printed.getvalue())
+    if result["error"] == "interrupted":
+        raise KeyboardInterrupt
+    return result
 
 
 def shows_in_bfloat16(finding: Finding) -> bool:
