@@ -14,8 +14,11 @@ RESULT_FILES = (RESULT_FILE, ROWS_FILE, REPORT_FILE)
 
 
 def stamp() -> str:
-    now = time.time()
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}.{int(now % 1 * 1000):03d}-{uuid.uuid4().hex[:4]}"
+    """A name that sorts by time, also within one millisecond, and ends in two random digits."""
+    seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+    milliseconds, rest = divmod(nanoseconds, 10**6)
+    day_and_time = time.strftime("%Y%m%d-%H%M%S", time.gmtime(seconds))
+    return f"{day_and_time}.{milliseconds:03d}-{rest * 256 // 10**6:02x}{uuid.uuid4().hex[:2]}"
 
 
 def _has_format(path: Path, name: str) -> bool:
