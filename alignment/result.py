@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, Field, PlainSerializer, computed_field
+from pydantic import BaseModel, Field, PlainSerializer, SkipValidation, computed_field
 
 from alignment.dump.keys import Key, Phase
 from alignment.errors import AlignError, ExitStatus
@@ -37,8 +37,7 @@ def _json_number(value: float) -> float | str:
 Number = Annotated[float, PlainSerializer(_json_number, when_used="json")]
 
 
-@dataclass(slots=True)
-class Row:
+class Row(NamedTuple):
     """One tensor's comparison. There may be millions, so this is no pydantic model."""
 
     key: Key
@@ -47,9 +46,13 @@ class Row:
     rel_max: float = 0.0  # max|a - b| / max|reference|
     limit: float = 0.0
     worst_index: tuple[int, ...] | None = None
-    # Why it fails, where a distance does not say: shape, length, dtype, nonfinite, copies, choice, precision.
+    # Why it fails, where a distance does not say: shape, length, dtype, nonfinite, copies, choice, precision, drift.
     problem: str = ""
     detail: str = ""
+    # What the errors measure, if not the whole tensor: the `change` that a step made, the tensor without its -inf
+    # `mask`, the `rest` without its large values, or a gradient that is `zero` but for rounding.
+    rule: str = ""
+    below: float = 0.0  # the magnitude from which values were set aside; 0 where none were
 
     @property
     def error(self) -> float:
@@ -95,11 +98,33 @@ class Finding(BaseModel):
     bits: Bits | None = None
     heat_map: HeatMap | None = None
     accepted: str | None = None  # the reason that the case gives for it
+    # For the verdict, and not stored: the rows that it accounts for, and a finding for each group of like rows.
+    rows: SkipValidation[Sequence[Row]] = Field(default=(), exclude=True, repr=False)
+    parts: list[Finding] = Field(default=[], exclude=True, repr=False)
+
+    @classmethod
+    def of(cls, row: Row, cause: str, cause_kind: str) -> Finding:
+        """A finding about one tensor."""
+        step, micro, kind, name = row.key
+        finding = cls(step=step, phase=row.key.phase, name=name, cause=cause, cause_kind=cause_kind, rows=[row])
+        finding.tensor, finding.kind, finding.micro = name, kind, micro
+        if row.status != "missing" and row.error != 0:
+            finding.rel_l2, finding.rel_max, finding.limit = row.rel_l2, row.rel_max, row.limit
+            finding.worst_index = list(row.worst_index) if row.worst_index else None
+        return finding
 
     @property
     def is_fault(self) -> bool:
         """False for unequal bits, which only the bitwise gate asks about."""
         return self.cause_kind != "rounding"
+
+
+class WorstAccepted(BaseModel):
+    step: int
+    micro: int | None
+    kind: str
+    name: str
+    error: Number
 
 
 class Side(BaseModel):
@@ -152,6 +177,8 @@ class Result(BaseModel):
     max_error: Number | None = None
     findings: list[Finding] = []
     accepted: list[Finding] = []  # divergences that the case waives or declares
+    accepted_tensors: int = 0  # how many tensors those cover, without the later ones that inherit a difference
+    worst_accepted: WorstAccepted | None = None
     checks: list[Check] = []
     notes: list[str] = []  # how to read the result: what was emulated, reused, or held against no baseline
     untested: list[str] = []  # why a pass may be hollow
@@ -164,7 +191,8 @@ class Result(BaseModel):
     seconds: float = 0.0
     rerun: str = ""
     directory: str = ""
-    rows: list[Row] = Field(default_factory=list, exclude=True, repr=False)  # in execution order
+    rows_sha256: str = ""  # of the file of rows that was saved with it
+    rows: SkipValidation[list[Row]] = Field(default_factory=list, exclude=True, repr=False)  # in execution order
 
     @property
     def exit_status(self) -> ExitStatus:
@@ -182,7 +210,9 @@ class Result(BaseModel):
         return self.exit_status == ExitStatus.ALIGNED
 
     def save(self, directory: Path) -> None:
-        write_atomic(directory / ROWS_FILE, "".join(_row_lines(self.rows)))
+        text = "".join(_row_lines(self.rows))
+        self.rows_sha256 = _checksum(text)
+        write_atomic(directory / ROWS_FILE, text)
         write_atomic(directory / RESULT_FILE, self.model_dump_json(indent=1))
 
     @classmethod
@@ -193,15 +223,33 @@ class Result(BaseModel):
             raise AlignError(f"{path}: not a result of format version {VERSION}")
         result = validate(cls, data, path)
         if rows:
-            path = directory / ROWS_FILE
-            result.rows = [_parse_row(line, path) for line in read_text(path, 1 << 32).split("\n") if line]
+            result._load_rows(directory / ROWS_FILE)
         return result
+
+    def _load_rows(self, path: Path) -> None:
+        text = read_text(path, 1 << 32).replace("\r\n", "\n")
+        self.rows = [_parse_row(line, path) for line in text.split("\n") if line]
+        if self.rows_sha256:
+            whole = self.rows_sha256 == _checksum(text)
+        else:  # an earlier release wrote it, and recorded only how many rows were compared
+            counts = (
+                sum(row.status not in left for row in self.rows) for left in (["missing"], ["missing", "undecided"])
+            )
+            whole = self.compared in counts
+        if not whole:
+            raise AlignError(f"{path}: cut short, or from another run: it is not the file that {RESULT_FILE} describes")
+
+
+def _checksum(text: str) -> str:
+    return hashlib.sha256(text.strip().encode()).hexdigest()
 
 
 def _row_lines(rows: Iterable[Row]) -> Iterable[str]:
     for row in rows:
         numbers = {name: _json_number(getattr(row, name)) for name in ("rel_l2", "rel_max", "limit")}
-        optional = {name: value for name in ("worst_index", "problem", "detail") if (value := getattr(row, name))}
+        optional = {
+            name: value for name in ("worst_index", "problem", "detail", "rule") if (value := getattr(row, name))
+        }
         yield json.dumps({**row.key._asdict(), "status": row.status, **numbers, **optional}) + "\n"
 
 
@@ -211,6 +259,7 @@ def _parse_row(line: str, path: Path) -> Row:
         key = Key(*(item[name] for name in Key._fields))
         rel_l2, rel_max, limit = (float(item[name]) for name in ("rel_l2", "rel_max", "limit"))
         worst = tuple(item["worst_index"]) if "worst_index" in item else None
-        return Row(key, item["status"], rel_l2, rel_max, limit, worst, item.get("problem", ""), item.get("detail", ""))
+        problem, detail, rule = (item.get(name, "") for name in ("problem", "detail", "rule"))
+        return Row(key, item["status"], rel_l2, rel_max, limit, worst, problem, detail, rule)
     except (KeyError, TypeError, ValueError):
         raise AlignError(f"{path}: malformed row {line[:80]!r}") from None

@@ -234,7 +234,10 @@ class PaddleSubject(Subject):
         }
         found = {name: getattr(inner, attribute, None) for name, attribute in names.items()}
         found["clip_grad"] = getattr(inner._grad_clip, "clip_norm", None) if inner._grad_clip else 0.0
-        return {"lr": inner.get_lr(), **{name: each for name, each in found.items() if isinstance(each, int | float)}}
+        settings: dict[str, Any] = {name: each for name, each in found.items() if isinstance(each, int | float)}
+        if type(inner).__module__.startswith("paddle."):  # its kernels take them as C floats
+            settings["scalar_dtype"] = "float32"
+        return {"lr": inner.get_lr(), **settings}
 
     def optimized(self, optimizer: Any) -> Iterable[Any]:
         for each in _innermost(optimizer)._parameter_list or ():

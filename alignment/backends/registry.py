@@ -26,6 +26,7 @@ class Backend:
     precisions: tuple[str, ...] = ("lifted", "float32", "bfloat16")
     extra_losses: bool = True  # whether it has MTP and the indexer loss
     recompute: bool = False
+    own_code: tuple[str, ...] = ()  # the parts that are this project's reference, and no shipped library's
 
     def unsupported(self, parallel: Parallel) -> list[str]:
         changed = [name for name, value in vars(parallel).items() if value != getattr(Parallel, name)]
@@ -41,8 +42,13 @@ _PADDLEFORMERS = Preload(("alignment.backends.paddleformers.train",))
 BACKENDS = {
     "megatron": Backend("torch", _MEGATRON, _ALL_TYPES, ("tp", "sp", "ep", "pp", "dp"), recompute=True),
     "transformers": Backend("torch", _TRANSFORMERS, _ALL_TYPES, extra_losses=False),
-    "paddle": Backend("paddle", _PADDLE, _ALL_TYPES, ("tp", "sp", "ep", "dp")),
+    "paddle": Backend("paddle", _PADDLE, _ALL_TYPES, ("tp", "sp", "ep", "dp"), own_code=("model", "optimizer")),
     "paddleformers": Backend(
-        "paddle", _PADDLEFORMERS, ("glm4_moe", "llama"), precisions=("lifted", "float32"), extra_losses=False
+        "paddle",
+        _PADDLEFORMERS,
+        ("glm4_moe", "llama"),
+        precisions=("lifted", "float32"),
+        extra_losses=False,
+        own_code=("optimizer",),
     ),
 }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from alignment.baseline.file import Lines
 from alignment.baseline.fingerprint import Slot, digests, distance, fingerprint, group_of, slots
-from alignment.compare.judge import LIFTED_LIMIT
+from alignment.compare.limits import LIFTED_LIMIT
 from alignment.dump.keys import SUMMARY_KINDS
 from alignment.dump.model import Dump
 

@@ -16,13 +16,12 @@ from pydantic import (
 )
 
 from alignment.case.launch_options import LaunchOptions, Value, VariableName
-from alignment.dump.keys import Phase
+from alignment.compare.policy import KnownDivergence, Waiver
 from alignment.validation import Strict
 
 Precision = Literal["lifted", "float32", "bfloat16"]
 BackendName = Literal["megatron", "transformers", "paddle", "paddleformers"]
 SideName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]*$", max_length=40)]
-Reason = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -112,18 +111,6 @@ class Capture(Strict):
     steps: tuple[PositiveInt, ...] | Literal["all"] | None = None  # None: the first three and the last
     include: Patterns = ("*",)
     exclude: Patterns = ()
-
-
-class Waiver(Strict):
-    name: str
-    bound: PositiveFloat
-    reason: Reason
-
-
-class KnownDivergence(Strict):
-    name: str
-    phase: Phase | None = None
-    reason: Reason
 
 
 class Case(Strict):

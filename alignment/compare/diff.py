@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import fnmatch
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
-from alignment.compare.judge import Names, default_limit, judge, side_names, verdict_of
+from alignment.compare.coverage import row_gaps, scalar_notes, stand_ins, training_gaps
+from alignment.compare.judge import judge, side_names
+from alignment.compare.limits import precision_of, shared_precision
+from alignment.compare.policy import BitWaiver, Policy
+from alignment.compare.step_size import hidden_settings
+from alignment.compare.values import Names
+from alignment.compare.verdict import Comparison, decide
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor
 from alignment.errors import did_you_mean
-from alignment.result import Gate, Result, Row, Side, Strength
+from alignment.result import Finding, Gate, Result, Row, Side, Strength
 from alignment.validation import validate
 
 
@@ -24,54 +28,43 @@ def diff_dumps(
     why those tensors need only agree within the limit under the bitwise gate.
     """
     names = side_names(a, b)
-    rows = judge(a, b, default_limit if limit is None else lambda *_: limit)
-    if gate == "bitwise":  # which unequal digests fail, however small the difference behind them
-        for row in rows:
-            if row.problem == "digest":
-                row.status = "diverged"
-    compared = [row for row in rows if row.status not in ("missing", "undecided")]
-    doubts = list(_doubts(a, b, rows, names, limit))
-    verdict = verdict_of(rows)
-    if verdict != "diverged" and doubts:
-        verdict = "error"
-    errors = [row.error for row in compared]
-    notes = [*(doubts if verdict == "diverged" else ()), *_notes(a, b, rows, limit)]
-    result = Result(
-        verdict=verdict,
-        gate=gate,
-        error=_printable("\n".join(doubts)) if verdict == "error" else None,
-        compared=len(compared),
-        differing=sum(row.status == "diverged" for row in rows),
-        max_error=math.nan if any(map(math.isnan, errors)) else max(errors, default=None),
-        notes=list(dict.fromkeys(map(_printable, notes))),
-        not_compared=[_printable(part.text) for dump in (a, b) for part in dump.left_out],
+    entries = [BitWaiver(name=name, reason=reason) for name, reason in (waivers or {}).items()]
+    policy = Policy(gate, entries if gate == "bitwise" else ())
+    rows = policy.apply(judge(a, b, None if limit is None else lambda *_: limit))
+    doubts = [_printable(doubt) for doubt in _doubts(a, b, rows, names, limit)]
+    diverged = any(row.status == "diverged" for row in rows)
+    explain = diverged or (gate == "bitwise" and not doubts)
+    comparison = Comparison(
+        rows,
+        findings=_findings(a, b, rows, diverged=diverged) if explain else (),
+        beside=() if diverged else list(hidden_settings(a, b, names)),
+        doubts=doubts,
         evidence=_evidence(a, b),
-        precision=_precision(a) if _precision(a) == _precision(b) else "",
-        sides={name: _side(dump) for name, dump in zip(names, (a, b), strict=True)},
-        rows=rows,
     )
-    if verdict == "diverged" or (verdict == "rounding" and gate == "bitwise"):
-        _add_findings(result, a, b, waivers or {})
+    result = decide(comparison, policy)
+    result.precision = shared_precision(a, b)
+    result.sides = {name: _side(dump) for name, dump in zip(names, (a, b), strict=True)}
+    result.not_compared = [_printable(part.text) for dump in (a, b) for part in dump.left_out]
+    notes = [*result.notes, *_notes(a, b, rows, limit), *scalar_notes(dict(zip(names, (a, b), strict=True)))]
+    result.notes = list(dict.fromkeys(map(_printable, notes)))
+    gaps = [*training_gaps(a), *row_gaps(rows), *_limit_gaps(a, result)] if result.passed else []
+    result.untested = [_printable(gap) for gap in (*stand_ins(result.sides), *gaps)]
     return result
 
 
-def _add_findings(result: Result, a: Dump, b: Dump, waivers: Mapping[str, str]) -> None:
+def _findings(a: Dump, b: Dump, rows: Sequence[Row], *, diverged: bool) -> list[Finding]:
     from alignment.compare import findings  # slow to import, and a pass does not need it
 
-    names = side_names(a, b)
-    if result.verdict == "diverged":
-        diagnose = findings.origins if b.info.get("isolated") else findings.first_divergence
-        result.findings = diagnose(a, b, result.rows, names)
-        return
-    for pattern, reason in waivers.items():
-        waived = [row for row in result.rows if row.status == "rounding" and fnmatch.fnmatchcase(row.key.name, pattern)]
-        for finding in findings.unequal_bits(a, b, waived, names):
-            result.accepted.append(finding.model_copy(update={"accepted": reason}))
-        for row in waived:
-            row.status = "waived"
-        if not waived:
-            result.notes.append(f"the waiver of {pattern} covers no unequal tensor")
-    result.findings = findings.unequal_bits(a, b, result.rows, names)
+    faults = findings.origins if b.info.get("isolated") else findings.first_divergence
+    return (faults if diverged else findings.unequal_bits)(a, b, rows, side_names(a, b))
+
+
+def _limit_gaps(a: Dump, result: Result) -> Iterator[str]:
+    if result.verdict == "rounding" and a.format == "dump" and result.precision not in ("", "lifted"):
+        yield (
+            f"a fault that is smaller than the fixed limits of {result.precision} passes, such as a wrong norm "
+            "epsilon; capture both sides in float32 with --lift to find those"
+        )
 
 
 def _doubts(a: Dump, b: Dump, rows: Sequence[Row], names: Names, limit: float | None) -> Iterator[str]:
@@ -92,9 +85,9 @@ def _doubts(a: Dump, b: Dump, rows: Sequence[Row], names: Names, limit: float | 
         )
     if not any(tensor.size for tensor in shared):
         yield f"every tensor that {a.path} and {b.path} share is empty"
-    if limit is None and _precision(a) and _precision(b) and _precision(a) != _precision(b):
+    if limit is None and precision_of(a) and precision_of(b) and precision_of(a) != precision_of(b):
         yield (
-            f"the precision is {_precision(a)} on {names[0]} and {_precision(b)} on {names[1]}; "
+            f"the precision is {precision_of(a)} on {names[0]} and {precision_of(b)} on {names[1]}; "
             "to compare across precisions, choose a limit (--limit)"
         )
 
@@ -119,11 +112,11 @@ def _notes(a: Dump, b: Dump, rows: Sequence[Row], limit: float | None) -> Iterat
         yield f"the limit is {limit:g}, as asked, for every floating-point dtype"
     if b.info.get("isolated"):
         yield f"{b.path} was isolated, so each module is judged from the reference's inputs"
-    shared = (key for key in a.tensors if key in b.tensors and key.kind != "weight")
+    shared = (row.key for row in rows if row.status != "missing" and row.problem != "dtype")
     if mixed := [key for key in shared if a.tensors[key].dtype != b.tensors[key].dtype]:
         first = f"{mixed[0]}, {a.tensors[mixed[0]].dtype} against {b.tensors[mixed[0]].dtype}"
         yield f"dtypes differ in {len(mixed):,} of {len(rows):,} tensors, which were compared by value: first {first}"
-    if _precision(a) == _precision(b) == "bfloat16" and any(row.status == "diverged" for row in rows):
+    if shared_precision(a, b) == "bfloat16" and any(row.status == "diverged" for row in rows):
         yield "correct bfloat16 runs can exceed these fixed limits; `align run` measures their noise instead"
     for dump in (a, b):
         notes = dump.info.get("notes")
@@ -143,10 +136,6 @@ def _evidence_in(tensor: Tensor) -> Strength:
 def _printable(text: object) -> str:
     """A path need not be UTF-8, and JSON must be."""
     return str(text).encode(errors="replace").decode()
-
-
-def _precision(dump: Dump) -> str:
-    return str(dump.info.get("precision") or "")
 
 
 def _side(dump: Dump) -> Side:

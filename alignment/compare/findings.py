@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
+from alignment.compare.acceptance import CARRY
 from alignment.compare.bits import count_bits
 from alignment.compare.explain import Evidence, explain
 from alignment.compare.heatmap import heat_map
+from alignment.compare.judge import comparable
 from alignment.compare.origins import BATCH, OPTIMIZER, ModuleTree, Origin, group, locate
-from alignment.dump.keys import PARAMETER_KINDS
+from alignment.compare.outliers import rest_of
+from alignment.compare.policy import KnownDivergence, size_of
+from alignment.dump.keys import PARAMETER_KINDS, SUMMARY_KINDS
 from alignment.dump.model import Dump
 from alignment.result import Finding, Row
 
@@ -21,10 +26,36 @@ def failing(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if row.status in ("diverged", "missing", "undecided")]
 
 
-def origins(reference: Dump, other: Dump, rows: Sequence[Row], sides: Sides) -> list[Finding]:
-    """Every independent fault, where `other` ran isolated against `reference`."""
-    tree = ModuleTree(reference, other)
-    return [_explained(tree, origin, sides, isolated=True) for origin in locate(tree, failing(rows))]
+def origins(
+    reference: Dump, other: Dump, rows: Sequence[Row], sides: Sides, known: Sequence[KnownDivergence] = ()
+) -> list[Finding]:
+    """Every independent fault, where `other` ran isolated against `reference`.
+
+    An origin that one of `known` names is also explained part by part, so that the entry covers no second fault.
+    """
+    tree, findings = ModuleTree(reference, other), []
+    for origin in locate(tree, failing(rows)):
+        findings.append(finding := _explained(tree, origin, sides, isolated=True))
+        first, *later = _parts(origin)
+        if later and any(entry.matches(name) for entry in known for name in (finding.name, *map(_name, later))):
+            lead = finding.model_copy(update={"rows": first.rows, "tensors": len(first.rows)})
+            finding.parts = [lead, *(_explained(tree, part, sides, isolated=True) for part in later)]
+    return findings
+
+
+def _parts(origin: Origin) -> list[Origin]:
+    """Rows go together while they are of one kind, fail in one way, and are not far larger than the first of them."""
+    parts: dict[tuple[str, ...], list[Origin]] = {}
+    ordered = []
+    for row in origin.rows:
+        key = row.key
+        alike = parts.setdefault((key.kind, key.name * (key.kind in SUMMARY_KINDS), row.status, row.problem), [])
+        part = next((part for part in alike if size_of(row) <= CARRY * size_of(part.rows[0])), None)
+        if part is None:
+            alike.append(part := Origin(origin.module))
+            ordered.append(part)
+        part.rows.append(row)
+    return ordered
 
 
 def first_divergence(reference: Dump, other: Dump, rows: Sequence[Row], sides: Sides) -> list[Finding]:
@@ -60,23 +91,11 @@ def unequal_bits(reference: Dump, other: Dump, rows: Sequence[Row], sides: Sides
 
 def describe(tree: ModuleTree, origin: Origin, sides: Sides, *, isolated: bool) -> Finding:
     """A finding that has everything but its cause."""
-    row, key = origin.rows[0], origin.rows[0].key
-    dumps = dict(zip(sides, (tree.reference, tree.other), strict=True))
-    finding = Finding(
-        step=key.step,
-        phase=key.phase,
-        name=_name(origin),
-        cause="",
-        tensor=key.name,
-        kind=key.kind,
-        micro=key.micro,
-        native={side: dump.tensors[key].native or key.name for side, dump in dumps.items() if key in dump.tensors},
-        isolated=isolated,
-        tensors=len(origin.rows),
-    )
-    if row.status != "missing" and row.error != 0:
-        finding.rel_l2, finding.rel_max, finding.limit = row.rel_l2, row.rel_max, row.limit
-        finding.worst_index = list(row.worst_index) if row.worst_index else None
+    key, dumps = origin.rows[0].key, dict(zip(sides, (tree.reference, tree.other), strict=True))
+    finding = Finding.of(origin.rows[0], "", "unknown")
+    finding.name, finding.isolated = _name(origin), isolated
+    finding.native = {side: dump.tensors[key].native or key.name for side, dump in dumps.items() if key in dump.tensors}
+    finding.rows, finding.tensors = origin.rows, len(origin.rows)
     return finding
 
 
@@ -90,11 +109,25 @@ def _name(origin: Origin) -> str:
 
 
 def _explained(tree: ModuleTree, origin: Origin, sides: Sides, *, isolated: bool) -> Finding:
-    finding = describe(tree, origin, sides, isolated=isolated)
-    cause = explain(Evidence(tree.reference, tree.other, sides, origin.module, origin.rows, isolated))
-    finding.cause, finding.cause_kind = cause.text, cause.kind
+    finding, row = describe(tree, origin, sides, isolated=isolated), origin.rows[0]
+    reference, other = _as_judged(tree.reference, tree.other, row)
+    cause = explain(Evidence(reference, other, sides, origin.module, origin.rows, isolated))
+    aside = f"; {row.detail}" if row.below and row.rule and not row.problem else ""
+    finding.cause, finding.cause_kind = cause.text + aside, cause.kind
     finding.sides_at_fault = [cause.side] if cause.side else []
-    a, b = (dump.tensors.get(origin.rows[0].key) for dump in (tree.reference, tree.other))
+    a, b = (dump.tensors.get(row.key) for dump in (reference, other))
     if a and b:
         finding.heat_map = heat_map(a, b)
     return finding
+
+
+def _as_judged(reference: Dump, other: Dump, row: Row) -> tuple[Dump, Dump]:
+    """The dumps, without the masks and outliers that the row set aside in its tensor."""
+    pair = row.below and comparable(reference.tensors[row.key], other.tensors[row.key])
+    if not pair:
+        return reference, other
+    a, b = (
+        dataclasses.replace(dump, tensors=dump.tensors | {row.key: rest_of(tensor, pair[0], row.below)})
+        for dump, tensor in zip((reference, other), pair, strict=True)
+    )
+    return a, b

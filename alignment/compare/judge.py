@@ -3,48 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
 
-import numpy as np
-
-from alignment.compare.limits import LIFTED_LIMIT, default_limit
-from alignment.compare.measure import SLAB_ELEMENTS, Distance, known_identical, measure_all
-from alignment.dump.digest import algorithm_of
-from alignment.dump.dtypes import is_float, roundoff
-from alignment.dump.keys import PHASES, Key
-from alignment.dump.model import Dump, Tensor, slabs
+from alignment.compare.cancellation import excuse_zero_gradients
+from alignment.compare.limits import Limit, limit_between, shared_precision
+from alignment.compare.updates import Updates
+from alignment.compare.values import Names, Pair, both, distances, failed, judge_values, one_algorithm
+from alignment.dump.dtypes import is_float
+from alignment.dump.keys import PARAMETER_KINDS, PHASES, SUMMARY_KINDS, Key
+from alignment.dump.model import Dump, Tensor
 from alignment.dump.reader import check_digests
-from alignment.result import Row, Verdict
-
-__all__ = ["LIFTED_LIMIT", "Limit", "Names", "comparable", "default_limit", "judge", "side_names", "verdict_of"]
-
-Limit = Callable[[Tensor, Tensor], float]
-Pair = tuple[Tensor, Tensor]
-Names = tuple[str, str]
+from alignment.result import Row
 
 _SEVERITY = {"bitwise": 0, "rounding": 1, "undecided": 2, "diverged": 3}
 
 
-def judge(reference: Dump, other: Dump, limit: Limit = default_limit) -> list[Row]:
-    """One row for every key of either dump, in execution order."""
-    names = side_names(reference, other)
+def judge(reference: Dump, other: Dump, limit: Limit | None = None) -> list[Row]:
+    """One row for every key of either dump, in execution order. The default limit goes by precision and dtype."""
+    names, limit = side_names(reference, other), limit or limit_between(reference, other)
     pairs = [(a, other.tensors[key]) for key, a in reference.tensors.items() if key in other.tensors]
-    rows = _judge_pairs(pairs, limit, names)
+    rows = _judge_pairs(pairs, limit, names, shared_precision(reference, other))
+    updates = Updates(reference, other, limit)
+    for a, b in pairs:
+        row = rows[a.key]
+        if a.key.kind == "updated" and row.limit and row.error and not (row.problem or math.isinf(row.below)):
+            rows[a.key] = updates.judge(row) if a.shape == b.shape else row
+    rows |= {row.key: row for row in excuse_zero_gradients(reference, other, rows)}
     _judge_copies(pairs, rows, limit, names)
     check_digests(*(tensor for a, b in pairs if _may_be_corrupted(rows[a.key], a, b) for tensor in (a, b)))
     return [
         rows.get(key) or Row(key, "missing", detail=f"only on {names[key not in reference.tensors]}")
         for key in _merged_keys(reference, other)
     ]
-
-
-def verdict_of(rows: Iterable[Row]) -> Verdict:
-    statuses = {row.status for row in rows}
-    if "diverged" in statuses:
-        return "diverged"
-    if not statuses or statuses & {"missing", "undecided"}:
-        return "error"
-    return "bitwise" if statuses == {"bitwise"} else "rounding"
 
 
 def side_names(reference: Dump, other: Dump) -> Names:
@@ -70,7 +59,7 @@ def _unequal_axes(a: Tensor, b: Tensor) -> list[int]:
 def _may_be_corrupted(row: Row, a: Tensor, b: Tensor) -> bool:
     """Equal values under unequal digests are as suspect as a divergence."""
     contradictory = row.status == "bitwise" and a.digest and b.digest and a.digest != b.digest
-    return row.status == "diverged" or bool(contradictory and _one_algorithm(a, b))
+    return row.status == "diverged" or bool(contradictory and one_algorithm(a, b))
 
 
 def _merged_keys(reference: Dump, other: Dump) -> list[Key]:
@@ -88,29 +77,39 @@ def _merged_keys(reference: Dump, other: Dump) -> list[Key]:
     return sorted(keys, key=lambda key: (key.step, PHASES.index(key.phase)))
 
 
-def _judge_pairs(pairs: list[Pair], limit: Limit, names: Names) -> dict[Key, Row]:
+def _judge_pairs(pairs: list[Pair], limit: Limit, names: Names, precision: str) -> dict[Key, Row]:
     fitted = [comparable(a, b) for a, b in pairs]
-    distances = _distances([pair for pair in fitted if pair])
+    measured = distances([pair for pair in fitted if pair])
     # The batch reports unequal lengths once for all. Where it was not captured, cropping must not hide them.
     told = any(a.key.kind == "batch" and a.shape != b.shape for a, b in pairs)
     rows = {}
     for (a, b), pair in zip(pairs, fitted, strict=True):
         if pair is None:
-            rows[a.key] = Row(a.key, "diverged", problem="shape", detail=_both(list(a.shape), list(b.shape), names))
+            rows[a.key] = Row(a.key, "diverged", problem="shape", detail=both(list(a.shape), list(b.shape), names))
             continue
-        row = rows[a.key] = _judge_values(*pair, next(distances), _bound(a, b, limit), names)
+        row = judge_values(*pair, next(measured), _bound(a, b, limit), names)
         if a.shape != b.shape:
             axis = _unequal_axes(a, b)[0]
             if a.key.kind == "batch" or not told:
-                _fail(row, "length", f"sequence length {_both(a.shape[axis], b.shape[axis], names)}")
+                row = failed(row, "length", f"sequence length {both(a.shape[axis], b.shape[axis], names)}")
             else:
-                _remark(row, f"the first {pair[0].shape[axis]} positions were compared")
+                row = _remarked(row, f"the first {pair[0].shape[axis]} positions were compared")
         if a.dtype != b.dtype:
-            if a.key.kind == "weight":
-                _fail(row, "dtype", _both(a.dtype, b.dtype, names))
-            else:
-                _remark(row, f"compared by value: {_both(a.dtype, b.dtype, names)}")
+            dtypes = both(a.dtype, b.dtype, names)
+            must_match = _dtypes_must_match(a, b, precision)
+            row = failed(row, "dtype", dtypes) if must_match else _remarked(row, f"compared by value: {dtypes}")
+        rows[a.key] = row
     return rows
+
+
+def _dtypes_must_match(a: Tensor, b: Tensor, precision: str) -> bool:
+    """A narrower dtype on one side must not earn a wider limit. Stacks differ only in where a 16-bit run widens."""
+    if a.key.kind in PARAMETER_KINDS:
+        return True
+    if not precision or not (is_float(a.dtype) or is_float(b.dtype)):
+        return False
+    allowed = {precision, "float32", "float64"} if a.key.kind in SUMMARY_KINDS else {precision, "float32"}
+    return not {a.dtype, b.dtype} <= allowed
 
 
 def _judge_copies(pairs: list[Pair], rows: dict[Key, Row], limit: Limit, names: Names) -> None:
@@ -121,9 +120,9 @@ def _judge_copies(pairs: list[Pair], rows: dict[Key, Row], limit: Limit, names: 
         for tensor, side in zip(pair, names, strict=True)
         for used, copy in tensor.copies
     ]
-    for (pair, side, parts), distance in zip(copies, _distances([parts for *_, parts in copies]), strict=True):
+    for (pair, side, parts), distance in zip(copies, distances([parts for *_, parts in copies]), strict=True):
         first, second = (f"rank {part.pieces[0].rank}" for part in parts)
-        found = _judge_values(*parts, distance, _bound(*pair, limit), (first, second))
+        found = judge_values(*parts, distance, _bound(*pair, limit), (first, second))
         row = rows[found.key]
         if found.status == "bitwise" or (found.status == "rounding" and _same_copies(*pair)):
             continue
@@ -131,11 +130,10 @@ def _judge_copies(pairs: list[Pair], rows: dict[Key, Row], limit: Limit, names: 
         detail = f"the copies on {first} and {second} of {side} differ: {how}"
         if found.status == "rounding":
             if row.status == "bitwise":
-                row.status, row.detail = "rounding", detail
+                rows[found.key] = row._replace(status="rounding", detail=detail)
         elif _SEVERITY[found.status] > _SEVERITY[row.status] or (found.status == row.status and not row.problem):
-            found.problem, found.detail = "copies", detail
-            found.worst_index = found.worst_index if parts[0].shape == pair[0].shape else None
-            rows[found.key] = found
+            worst = found.worst_index if parts[0].shape == pair[0].shape else None
+            rows[found.key] = found._replace(problem="copies", detail=detail, worst_index=worst, below=0.0)
 
 
 def _same_copies(a: Tensor, b: Tensor) -> bool:
@@ -144,93 +142,11 @@ def _same_copies(a: Tensor, b: Tensor) -> bool:
     return ours == theirs and None not in ours
 
 
-def _distances(pairs: list[Pair]) -> Iterator[Distance | None]:
-    """None for a pair of which only digests are known, and those do not prove it equal."""
-    wanted = [(a.has_values and b.has_values) or known_identical(a, b) for a, b in pairs]
-    distances = iter(measure_all([pair for pair, want in zip(pairs, wanted, strict=True) if want]))
-    return (next(distances) if want else None for want in wanted)
-
-
 def _bound(a: Tensor, b: Tensor, limit: Limit) -> float:
     return limit(a, b) if is_float(a.dtype) and is_float(b.dtype) else 0.0
 
 
-def _judge_values(a: Tensor, b: Tensor, distance: Distance | None, limit: float, names: Names) -> Row:
-    if distance is None:
-        return _judge_digests(a, b, limit, names)
-    row = Row(a.key, "rounding", distance.rel_l2, distance.rel_max, limit, distance.worst_index)
-    if any(distance.nonfinite):
-        _fail(row, "nonfinite", f"NaN or Inf elements: {_both(*distance.nonfinite, names)}")
-    elif a.resolution or b.resolution:
-        _judge_printed(row, a, b, distance)
-    elif distance.identical:
-        row.status = "bitwise"
-    elif a.key.kind == "choice" and a.shape:
-        row = _judge_choice(a, b, names)
-    elif distance.abs_max and not (limit > 0 and row.error <= limit):
-        row.status = "diverged"
-    return row
-
-
-def _judge_digests(a: Tensor, b: Tensor, limit: float, names: Names) -> Row:
-    row = Row(a.key, "undecided", limit=limit)
-    if spoilt := [name for tensor, name in zip((a, b), names, strict=True) if tensor.finite is False]:
-        row.rel_l2 = row.rel_max = math.nan
-        _fail(row, "nonfinite", f"NaN or Inf on {' and '.join(spoilt)}")
-    elif a.digests is None or b.digests is None or a.digests.keys() != b.digests.keys():
-        row.detail = "no values were captured, and the digests cover different pieces"
-    elif not _one_algorithm(a, b):
-        row.detail = "no values were captured, and the digests are of different algorithms"
-    else:
-        row.problem, row.detail = "digest", "the digests differ, and no values were captured"
-    return row
-
-
-def _one_algorithm(a: Tensor, b: Tensor) -> bool:
-    return len({algorithm_of(piece.digest or "") for piece in (*a.pieces, *b.pieces)}) == 1
-
-
-def _judge_printed(row: Row, a: Tensor, b: Tensor, distance: Distance) -> None:
-    """Printing moved each number by up to half a unit in its last digit, on top of the limit."""
-    row.detail = f"printed to the nearest {max(a.resolution, b.resolution):g}"
-    if distance.abs_max and not row.error <= row.limit:
-        scale = distance.abs_max / distance.rel_max
-        parsing = 2 * max(roundoff(a.dtype), roundoff(b.dtype)) * (scale + distance.abs_max)
-        slack = (a.resolution + b.resolution) / 2 + parsing
-        if not distance.abs_max <= slack + row.limit * scale:
-            row.status = "diverged"
-        row.limit += slack / scale if scale else 0.0
-
-
-def _judge_choice(a: Tensor, b: Tensor, names: Names) -> Row:
-    """As sets along the last axis. The error is the share of rows that differ."""
-    row, differing = Row(a.key, "bitwise" if a.dtype == b.dtype else "rounding"), 0
-    for slab in slabs(a.shape, max(SLAB_ELEMENTS, a.shape[-1])):
-        ours, theirs = np.sort(a.read(slab), axis=-1), np.sort(b.read(slab), axis=-1)
-        unequal = (ours != theirs).any(axis=-1)
-        if not differing and unequal.any():
-            first = np.unravel_index(unequal.argmax(), unequal.shape)
-            row.worst_index = tuple(axis.start + int(i) for axis, i in zip(slab, first, strict=False))
-            only = [np.setdiff1d(x[first], y[first])[:8].tolist() for x, y in ((ours, theirs), (theirs, ours))]
-        differing += int(np.count_nonzero(unequal))
-    if differing:
-        total = math.prod(a.shape[:-1])
-        row.rel_l2 = row.rel_max = differing / total
-        _fail(row, "choice", f"{differing:,} of {total:,} rows differ; the first has {_both(only[0], only[1], names)}")
-    return row
-
-
-def _both(a: object, b: object, names: Names) -> str:
-    return f"{a} on {names[0]}, {b} on {names[1]}"
-
-
-def _fail(row: Row, problem: str, detail: str) -> None:
-    earlier = f"; {row.detail}" if row.problem else ""
-    row.status, row.problem, row.detail = "diverged", problem, detail + earlier
-
-
-def _remark(row: Row, detail: str) -> None:
+def _remarked(row: Row, detail: str) -> Row:
     """Say how a pair was made comparable, which rules out `bitwise`."""
-    row.detail = f"{row.detail}; {detail}" if row.detail else detail
-    if row.status == "bitwise":
-        row.status = "rounding"
+    status = "rounding" if row.status == "bitwise" else row.status
+    return row._replace(status=status, detail=f"{row.detail}; {detail}" if row.detail else detail)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from alignment.dump.dtypes import is_float
-from alignment.dump.model import Tensor
+from collections.abc import Callable
+
+from alignment.dump.dtypes import is_float, roundoff
+from alignment.dump.model import Dump, Tensor
+
+Limit = Callable[[Tensor, Tensor], float]
 
 LIFTED_LIMIT = 1e-10
 
@@ -25,3 +29,22 @@ LIMITS = {
 def default_limit(a: Tensor, b: Tensor) -> float:
     """The limit of the coarser dtype; zero for integers and booleans."""
     return max(LIMITS[a.dtype], LIMITS[b.dtype]) if is_float(a.dtype) and is_float(b.dtype) else 0.0
+
+
+def precision_of(dump: Dump) -> str:
+    """`lifted` or a dtype; empty where the input does not say."""
+    return str(dump.info.get("precision") or "")
+
+
+def shared_precision(a: Dump, b: Dump) -> str:
+    return precision_of(a) if precision_of(a) == precision_of(b) else ""
+
+
+def limit_between(a: Dump, b: Dump) -> Limit:
+    """In a lifted run a narrower tensor is itself a difference, and must not earn a wider limit."""
+    return (lambda *_: LIFTED_LIMIT) if shared_precision(a, b) == "lifted" else default_limit
+
+
+def cancellation(dtype: str) -> float:
+    """What rounding leaves of a sum whose terms cancel, as a share of a like sum whose terms do not."""
+    return max(LIMITS[dtype] / 25, min(2 * roundoff(dtype), LIMITS[dtype]))

@@ -8,7 +8,6 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -20,13 +19,13 @@ from alignment.dump.model import Shape, Slab, Tensor, slabs
 SLAB_ELEMENTS = 1 << 17
 SLABS_PER_TASK = 32
 MAX_THREADS = 16  # memory bandwidth and the interpreter lock give out before this
+_SAMPLE = 256
 _DOT_ELEMENTS = 4096  # short enough that float32 sums stay accurate and that BLAS starts no threads of its own
 # Squares of magnitudes in these ranges neither overflow nor underflow when they are summed.
 _SAFE_RANGE = {np.dtype(np.float32): (1e-15, 1e15), np.dtype(np.float64): (1e-140, 1e140)}
 
 
-@dataclass(frozen=True, slots=True)
-class Distance:
+class Distance(NamedTuple):
     """With a NaN or Inf on either side, every distance is NaN and `worst_index` is the first such element."""
 
     rel_l2: float = 0.0  # |a - b| / |reference|; inf where only the reference is all zero
@@ -35,6 +34,9 @@ class Distance:
     identical: bool = False  # the same dtype and the same bits
     nonfinite: tuple[int, int] = (0, 0)  # elements of the reference, and of the other
     abs_max: float = 0.0  # max|a - b|; zero exactly when the values are equal
+    # Where the values differ: max|reference|, and the median magnitude in a sample of its non-zero values.
+    peak: float = 0.0
+    typical: float = 0.0
 
 
 class _Size(NamedTuple):
@@ -56,6 +58,7 @@ class _Tally(NamedTuple):
     worst: int = 0  # counted from the start of the run
     same_bits: bool = True
     nonfinite: tuple[int, int] = (0, 0)
+    typical: float = math.inf  # the least of those that were sampled
 
     def then(self, later: _Tally) -> _Tally:
         worse = not any(self.nonfinite) and (any(later.nonfinite) or later.gap.peak > self.gap.peak)
@@ -66,6 +69,7 @@ class _Tally(NamedTuple):
             self.length + later.worst if worse else self.worst,
             self.same_bits and later.same_bits,
             (self.nonfinite[0] + later.nonfinite[0], self.nonfinite[1] + later.nonfinite[1]),
+            min(self.typical, later.typical),
         )
 
 
@@ -112,7 +116,8 @@ def _measure_large(pairs: list[tuple[Tensor, Tensor]]) -> list[Distance]:
 
     def tally_task(task: tuple[int, Slab]) -> _Tally:
         (a, b), box = pairs[task[0]], task[1]
-        return functools.reduce(_Tally.then, (_tally(a.read(slab), b.read(slab)) for slab in _slabs_within(box)))
+        tallies = (_tally(a.read(slab), b.read(slab), sample=not n) for n, slab in enumerate(_slabs_within(box)))
+        return functools.reduce(_Tally.then, tallies)
 
     tasks = [(n, box) for n, (a, _) in enumerate(pairs) for box in slabs(a.shape, SLAB_ELEMENTS * SLABS_PER_TASK)]
     tallies = [_Tally()] * len(pairs)
@@ -137,12 +142,21 @@ def _measure_stacked(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[Distance]:
         ours, theirs = (np.array(side, np.float64) for side in zip(*values, strict=True))
         gaps = np.abs(theirs - ours)
         rel_l2 = np.sqrt(np.einsum("ij,ij->i", gaps, gaps)) / np.sqrt(np.einsum("ij,ij->i", ours, ours))
-        columns = (each.tolist() for each in (rel_l2, gaps.max(1), np.abs(ours).max(1), gaps.argmax(1)))
-    for (a, b), both, l2, gap, peak, worst in zip(pairs, values, *columns, strict=True):
+        measures = (rel_l2, gaps.max(1), np.abs(ours).max(1), gaps.argmax(1), _typical(ours))
+        columns = (each.tolist() for each in measures)
+    for (a, b), both, l2, gap, peak, worst, typical in zip(pairs, values, *columns, strict=True):
         if low <= gap <= high and low <= peak <= high:
-            yield Distance(l2, gap / peak, _index(worst, a.shape), abs_max=gap)
+            yield Distance(l2, gap / peak, _index(worst, a.shape), abs_max=gap, peak=peak, typical=typical)
         else:
             yield _distance(a, b, _tally(*both))
+
+
+def _typical(rows: np.ndarray) -> np.ndarray:
+    """The median non-zero magnitude in a sample of each row; zero where the sample has none."""
+    stride = rows.shape[1] // _SAMPLE | 1  # odd, so that it does not keep to a few columns of a matrix
+    sizes = np.sort(np.abs(rows[:, ::stride]), axis=1)
+    middle = sizes.shape[1] - 1 - np.count_nonzero(sizes, axis=1) // 2
+    return sizes[np.arange(len(sizes)), middle]
 
 
 def _index(position: int, shape: Shape) -> Shape:
@@ -163,7 +177,8 @@ def _distance(a: Tensor, b: Tensor, tally: _Tally) -> Distance:
     if tally.reference.peak:
         rel_l2 = float((tally.gap.squares / tally.reference.squares).sqrt())
         rel_max = float(tally.gap.peak / tally.reference.peak)
-    return Distance(rel_l2, rel_max, worst, abs_max=float(tally.gap.peak))
+    gap, peak = float(tally.gap.peak), float(tally.reference.peak)
+    return Distance(rel_l2, rel_max, worst, abs_max=gap, peak=peak, typical=min(tally.typical, peak))
 
 
 def _slabs_within(box: Slab) -> Iterator[Slab]:
@@ -171,7 +186,7 @@ def _slabs_within(box: Slab) -> Iterator[Slab]:
         yield tuple(slice(o.start + i.start, o.start + i.stop) for o, i in zip(box, slab, strict=True))
 
 
-def _tally(a: np.ndarray, b: np.ndarray) -> _Tally:
+def _tally(a: np.ndarray, b: np.ndarray, *, sample: bool = True) -> _Tally:
     a, b = a.reshape(-1), b.reshape(-1)
     if not a.size:
         return _Tally()
@@ -189,7 +204,8 @@ def _tally(a: np.ndarray, b: np.ndarray) -> _Tally:
         if not math.isfinite(peak):
             return _tally_extremes(a, b)
         reference = _size(a, float(max(a.max(), -a.min())))
-        return _Tally(a.size, reference, _size(gap, peak), worst, not peak and _same_bits(a, b))
+        typical = float(_typical(a[None])[0]) if sample and a.size > 1 else math.inf
+        return _Tally(a.size, reference, _size(gap, peak), worst, not peak and _same_bits(a, b), typical=typical)
 
 
 def _tally_extremes(a: np.ndarray, b: np.ndarray) -> _Tally:

@@ -1,25 +1,36 @@
-"""Native precision, judged by measured noise: a side's distance from its own lifted run on the same inputs."""
+"""Native precision, judged by measured noise: a side's distance from its own lifted run on the same inputs.
+
+A side is held to the other side's noise and never to its own, which a fault would widen.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from alignment.compare.deviation import Deviation, deviation
 from alignment.compare.explain import flip_margins
-from alignment.compare.judge import LIFTED_LIMIT, judge
-from alignment.compare.measure import measure, measure_all
-from alignment.dump.dtypes import is_float, roundoff
+from alignment.compare.judge import judge
+from alignment.compare.limits import LIFTED_LIMIT, default_limit, shared_precision
+from alignment.compare.measure import measure
+from alignment.compare.outliers import cuts_of, rest_of
+from alignment.compare.updates import Updates
+from alignment.dump.dtypes import DTYPES, is_float, roundoff
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump
 from alignment.result import Row
 
-# Two honest roundings of one truth are at most the sum of their noises apart. This allows for the differing scales.
-SLACK = 1.5
 # A side loses precision where its noise is this many times the other's, and this many roundings of the dtype.
 # That is four bits. docs/causes.md gives the largest ratio that correct sides reach.
 LOSS_RATIO = 16.0
+# The same for the L2 noise of a 16-bit run, which comes from a few roundings of whole tensors and varies far less
+# than float32's order of summation does. It applies where the noise is averaged over enough elements.
+NARROW_L2_RATIO, _ENOUGH_ELEMENTS = 4.0, 32
+# A drift counts when it is more than one rounding of a constant, plus this many standard errors.
+_STANDARD_ERRORS = 6.0
+_LEAST_DRIFT = 1e-6  # float32 kernels approximate exp and rsqrt to a few roundings, and not always without drift
 
 
 @dataclass(frozen=True)
@@ -29,67 +40,148 @@ class Measured:
     name: str
     native: Dump
     truth: Dump
-    noise: dict[Key, float]
-
-    @classmethod
-    def of(cls, name: str, native: Dump, truth: Dump) -> Measured:
-        pairs = [
-            (exact, tensor)
-            for key, tensor in native.tensors.items()
-            if is_float(tensor.dtype) and (exact := truth.tensors.get(key)) and exact.shape == tensor.shape
-        ]
-        noise = {a.key: max(d.rel_l2, d.rel_max) for (a, _), d in zip(pairs, measure_all(pairs), strict=True)}
-        return cls(name, native, truth, {key: value for key, value in noise.items() if math.isfinite(value)})
-
-    def pooled(self) -> dict[tuple[str, str], float]:
-        """The largest noise of each tensor over steps and microbatches: one small sample may be exact by luck."""
-        largest: dict[tuple[str, str], float] = {}
-        for key, value in self.noise.items():
-            largest[key[2:]] = max(largest.get(key[2:], 0.0), value)
-        return largest
 
 
 @dataclass(frozen=True)
 class Arbitration:
     logic: list[Row]  # between the two truths, where rounding hides nothing
-    native: list[Row]  # between the native dumps, within their noise
-    lossy: dict[Key, str]  # the side that loses precision at a row
+    native: list[Row]  # between the native dumps, by their noise
+    lossy: dict[Key, str]  # the side that loses precision or drifts at a row
     largest_ratio: float
+
+
+class _Sample(NamedTuple):
+    """Both sides' deviations in a tensor, or in what is left of it without its masks and outliers."""
+
+    key: Key
+    below: float
+    sides: tuple[Deviation, Deviation]
+
+    @property
+    def family(self) -> tuple[str, str, bool]:
+        return self.key.kind, self.key.name, math.isinf(self.below)
 
 
 def arbitrate(a: Measured, b: Measured) -> Arbitration:
     logic = _forgive_near_ties(judge(a.truth, b.truth), a.truth, b.truth)
-    apart = {row.key: row.error if math.isfinite(row.error) else 0.0 for row in logic}
+    rows = {row.key: row for row in judge(a.native, b.native)}
+    noisy = {row.key for row in logic if row.rule != "zero"} & rows.keys()
+    measurable = [row for key, row in rows.items() if key in noisy and not row.problem and row.limit]
+    judged = _Judged(a, b, [row for row in measurable if row.rule != "change"])
+    apart = {row.key: row.error for row in logic if math.isfinite(row.error)}
+    updates = [_judge_update(row, a, b, apart.get(row.key, 0.0)) for row in measurable if row.rule == "change"]
+    rows |= judged.rows | {row.key: row for row in updates}
+    native = _forgive_near_ties(list(rows.values()), a.native, b.native)
+    return Arbitration(logic, native, judged.lossy, judged.largest_ratio)
 
-    def bound(key: Key) -> float:
-        return SLACK * (a.noise.get(key, 0.0) + b.noise.get(key, 0.0) + apart.get(key, 0.0)) + LIFTED_LIMIT
 
-    native = _forgive_near_ties(judge(a.native, b.native, lambda tensor, _: bound(tensor.key)), a.native, b.native)
-    lossy, largest_ratio = {}, 0.0
-    for side, other in ((a, b), (b, a)):
-        usual = other.pooled()
-        for row in native:
-            key = row.key
-            if row.problem or key not in side.noise or key[2:] not in usual:
-                continue
-            floor = max(roundoff(dump.tensors[key].dtype) for dump in (a.native, b.native) if key in dump.tensors)
-            yardstick = max(usual[key[2:]], floor, LIFTED_LIMIT / LOSS_RATIO)
-            largest_ratio = max(largest_ratio, side.noise[key] / yardstick)
-            if side.noise[key] > LOSS_RATIO * yardstick:
-                row.status, row.problem, row.limit = "diverged", "precision", LOSS_RATIO * yardstick
-                row.detail = (
-                    f"{side.name} loses precision: {side.noise[key]:.1e} from its lifted truth, "
-                    f"where {other.name} is within {usual[key[2:]]:.1e} of its own"
+class _Judged:
+    def __init__(self, a: Measured, b: Measured, rows: Sequence[Row]) -> None:
+        self._sides = a, b
+        precision = shared_precision(a.native, b.native)
+        self._run_roundoff = roundoff(precision) if precision in DTYPES else 0.0
+        self.lossy: dict[Key, str] = {}
+        self.largest_ratio = 0.0
+        unequal = {row.key[2:] for row in rows if row.status != "bitwise"}
+        samples = {row.key: list(self._samples(row)) for row in rows if row.key[2:] in unequal}
+        # The largest noise of each tensor over steps and microbatches: one small sample may be exact by luck.
+        self._families: dict[tuple[str, str, bool], list[_Sample]] = {}
+        for sample in (each for found in samples.values() for each in found):
+            self._families.setdefault(sample.family, []).append(sample)
+        self.rows = {
+            row.key: self._judge(row, samples[row.key]) for row in rows if row.status != "bitwise" and samples[row.key]
+        }
+
+    def _samples(self, row: Row) -> Iterator[_Sample]:
+        pairs = [(side.native.tensors[row.key], side.truth.tensors.get(row.key)) for side in self._sides]
+        exact = [
+            (native, truth) for native, truth in pairs if truth and truth.shape == native.shape == pairs[0][0].shape
+        ]
+        if len(exact) < 2 or not all(is_float(each.dtype) and each.has_values for pair in exact for each in pair):
+            return
+        guide = exact[0][0]
+        cuts = [cut.size for cut in cuts_of(guide) if not cut.lenient]
+        for below in (math.inf, *cuts[-1:]):
+            whole = math.isinf(below) and guide.finite
+            first, second = (deviation(*(each if whole else rest_of(each, guide, below) for each in p)) for p in exact)
+            if first and second:
+                yield _Sample(row.key, below, (first, second))
+
+    def _judge(self, row: Row, samples: Sequence[_Sample]) -> Row:
+        rounding = max(roundoff(side.native.tensors[row.key].dtype) for side in self._sides)
+        limit = 0.0
+        for sample in samples:
+            usual = [self._usual(sample, side, max(rounding, LIFTED_LIMIT / LOSS_RATIO)) for side in (0, 1)]
+            self.largest_ratio = max(self.largest_ratio, *(sample.sides[n].noise / usual[1 - n][1] for n in (0, 1)))
+            if fault := self._drift(row, sample, usual, rounding) or self._lost_precision(row, sample, usual):
+                return fault._replace(below=0.0 if math.isinf(sample.below) else sample.below)
+            limit = limit or LOSS_RATIO * min(noise for _, noise in usual)
+        return row._replace(status="rounding", limit=limit)
+
+    def _usual(self, sample: _Sample, side: int, floor: float) -> tuple[float, float]:
+        """A side's L2 noise in this tensor, and its noise by either measure."""
+        seen = [each.sides[side] for each in self._families[sample.family]]
+        return max(floor, *(each.rel_l2 for each in seen)), max(floor, *(each.noise for each in seen))
+
+    def _lost_precision(self, row: Row, sample: _Sample, usual: Sequence[tuple[float, float]]) -> Row | None:
+        for own, side, other, (l2, noise) in zip(
+            sample.sides, self._sides, self._sides[::-1], usual[::-1], strict=True
+        ):
+            tests = [(own.noise, noise, LOSS_RATIO)]
+            if own.elements >= _ENOUGH_ELEMENTS and l2 >= roundoff("float16") / 4 and self._run_roundoff > _LEAST_DRIFT:
+                tests.append((own.rel_l2, max(l2, self._run_roundoff), NARROW_L2_RATIO))
+            for found, yardstick, ratio in tests:
+                if found > ratio * yardstick:
+                    self.lossy[row.key] = side.name
+                    detail = (
+                        f"{side.name} loses precision: {found:.1e} from its lifted truth, "
+                        f"where {other.name} is within {yardstick:.1e} of its own"
+                    )
+                    return row._replace(status="diverged", problem="precision", limit=ratio * yardstick, detail=detail)
+        return None
+
+    def _drift(self, row: Row, sample: _Sample, usual: Sequence[tuple[float, float]], rounding: float) -> Row | None:
+        """Rounding errs in both directions alike. A fault has a direction."""
+        quieter = min(l2 for l2, _ in usual)
+        # A float32 tensor that was computed from 16-bit ones has their rounding, and shows it in its noise.
+        floor = max(_LEAST_DRIFT, rounding, min(2 * quieter, self._run_roundoff))
+        elements = min(each.elements for each in sample.sides)
+        for what in ("scale", "offset"):
+            ours, theirs = (getattr(each, what) for each in sample.sides)
+            limit = floor + _STANDARD_ERRORS * math.hypot(ours.uncertainty, theirs.uncertainty)
+            if elements < _ENOUGH_ELEMENTS:  # too few to estimate a standard error from
+                limit = max(limit, floor + LOSS_RATIO / 2 * quieter / math.sqrt(elements))
+            if abs(ours.size - theirs.size) > limit:
+                worse = int(abs(theirs.size) > abs(ours.size))
+                side, size = self._sides[worse], (ours, theirs)[worse].size
+                self.lossy[row.key] = side.name
+                how = f"{abs(size):.2g} of their size too " + (
+                    ("large" if size > 0 else "small") if what == "scale" else ("high" if size > 0 else "low")
                 )
-                lossy[key] = side.name
-    return Arbitration(logic, native, lossy, largest_ratio)
+                detail = (
+                    f"{side.name}'s values are on average {how}, against its own lifted result from the same inputs"
+                )
+                return row._replace(status="diverged", problem="drift", limit=limit, detail=detail)
+        return None
+
+
+def _judge_update(row: Row, a: Measured, b: Measured, apart: float) -> Row:
+    """Optimizers that both keep narrow moments have noise of their own. `apart` is what the truths' row reports."""
+    if row.status != "diverged":
+        return row
+    noise = min(
+        Updates(side.truth, side.native, default_limit).judge(Row(row.key, "rounding")).error for side in (a, b)
+    )
+    limit = max(row.limit, NARROW_L2_RATIO * noise) + 2 * apart
+    return row._replace(status="rounding" if row.error <= limit else "diverged", limit=limit)
 
 
 def nearer_truth(a: Measured, b: Measured, key: Key) -> str | None:
-    if key not in a.noise or key not in b.noise:
+    pairs = [(side.truth.tensors.get(key), side.native.tensors.get(key)) for side in (a, b)]
+    errors = [measure(x, y).rel_l2 for x, y in pairs if x and y and x.shape == y.shape and is_float(y.dtype)]
+    if len(errors) < 2 or not math.isfinite(sum(errors)) or math.isclose(errors[0], errors[1], rel_tol=0.01):
         return None
-    ours, theirs = (measure(side.truth.tensors[key], side.native.tensors[key]).rel_l2 for side in (a, b))
-    return None if math.isclose(ours, theirs, rel_tol=0.01) else a.name if ours < theirs else b.name
+    return a.name if errors[0] < errors[1] else b.name
 
 
 def _forgive_near_ties(rows: Sequence[Row], reference: Dump, other: Dump) -> list[Row]:
@@ -100,9 +192,10 @@ def _forgive_near_ties(rows: Sequence[Row], reference: Dump, other: Dump) -> lis
         scores = row.key._replace(kind="scores")
         if row.problem == "choice" and scores in passed:
             margins = flip_margins(reference, other, row.key)
-            reach = 2 * measure(reference.tensors[scores], other.tensors[scores]).abs_max
+            guide = reference.tensors[scores]
+            reach = 2 * measure(*(rest_of(d.tensors[scores], guide, math.inf) for d in (reference, other))).abs_max
             if margins is not None and margins.size and margins.max() <= reach:
                 detail = f"near ties: {margins.size:,} rows flip, at score margins up to {margins.max():.1e}"
-                row = dataclasses.replace(row, status="rounding", rel_l2=0.0, rel_max=0.0, problem="", detail=detail)
+                row = row._replace(status="rounding", rel_l2=0.0, rel_max=0.0, problem="", detail=detail)
         forgiven.append(row)
     return forgiven

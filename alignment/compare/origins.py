@@ -87,13 +87,8 @@ def locate(tree: ModuleTree, differing: Sequence[Row]) -> list[Origin]:
     return group(rows, owners.values())
 
 
-def hides_faults(reference: Dump, row: Row) -> bool:
-    """Whether isolation cannot see past this row, so that its origin may stand for other faults too."""
-    lacking = row.status == "missing" and row.key.phase != "backward"
-    return lacking or row.problem in ("nonfinite", "shape", "length") or _ranks_apart(reference, row)
-
-
-def _ranks_apart(reference: Dump, row: Row) -> bool:
+def ranks_apart(reference: Dump, row: Row) -> bool:
+    """Whether the reference's own ranks disagree here, so that isolation has nothing to pass on."""
     return row.problem == "copies" and any(a.digest != b.digest for a, b in reference.tensors[row.key].copies)
 
 
@@ -102,7 +97,7 @@ def _while_isolated(tree: ModuleTree, rows: Sequence[Row]) -> list[Row]:
     for position, row in enumerate(rows):
         if row.problem in ("shape", "length"):
             return list(rows[: position + 1])
-        if _ranks_apart(tree.reference, row):
+        if ranks_apart(tree.reference, row):
             step, phase = row.key.step, row.key.phase
             same = [later for later in rows[position:] if (later.key.step, later.key.phase) == (step, phase)]
             return [*rows[:position], *(same if row.key.kind == "grad" else same[:1])]

@@ -67,16 +67,20 @@ def _findings(findings: Sequence[Finding]) -> Iterator[str]:
 
 def _run(result: Result) -> Iterator[str]:
     yield f"## {MARKS[say.outcome(result)]} {say.verdict_word(result)}: {text(result.case)}"
-    yield say.headline(result)
+    yield text(say.headline(result))
     if result.error:
         yield _fenced(result.error)
     yield from _findings(result.findings)
     if result.accepted:
         yield "### Accepted differences"
+        yield text(f"{say.accepted(result)}.")
         yield from _findings(result.accepted)
     checks = [f"{MARKS['passed' if c.passed else 'failed']} {text(c.detail or c.name)}" for c in result.checks]
     yield from _bullets("Checks", checks)
     yield from _bullets("Not tested", [text(item) for item in result.untested])
+    yield from _bullets("Not compared", [text(item) for item in result.not_compared])
+    read = [f"{text(name)}: {code(file)}" for name, side in result.sides.items() for file in side.files[:MAX_FINDINGS]]
+    yield from _bullets("Files read", read)
     yield from _bullets("Notes", [text(item) for item in result.notes])
     gate = result.gate_state
     yield f"### Provenance: {gate.state}"

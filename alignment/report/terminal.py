@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from alignment.report.wording import alike, count
+from alignment.report.wording import accepted, alike, count
 from alignment.result import REPORT_FILE, Finding, Result
 
 _IN_FULL = 8
@@ -21,7 +21,8 @@ def render(result: Result) -> str:
     if result.error:
         blocks.append(result.error.split("\n"))
     blocks += _finding_blocks(result.findings)
-    blocks.append([f"accepted  {f.name}: {f.accepted} ({f.cause})" for f in result.accepted])
+    total = [f"accepted  {accepted(result)}"] if result.accepted and not result.passed else []
+    blocks.append([*total, *(f"accepted  {f.name}: {f.accepted} ({f.cause})" for f in result.accepted)])
     blocks.append(list(_footer(result)))
     return _CONTROL.sub("?", "\n\n".join("\n".join(block) for block in blocks if block))
 
@@ -44,8 +45,10 @@ def _headline(result: Result) -> str:
         word, summary = "ALIGNED", f"{compared} equal bit for bit"
     else:
         word = "ALIGNED" if result.passed else "NOT BITWISE"
-        summary = f"{compared} agree within rounding" + (", but for what the case accepts" if result.accepted else "")
-        if result.max_error and not result.accepted:
+        summary = f"{compared} agree within rounding"
+        if result.accepted and result.passed:
+            summary += f", except {accepted(result)}"
+        elif result.max_error and not result.accepted:
             summary += f"; largest error {result.max_error:.1e}"
     return "  ".join(part for part in (result.case, word, summary) if part)
 

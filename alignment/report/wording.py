@@ -43,6 +43,15 @@ def plain(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
+def accepted(result: Result) -> str:
+    """How many tensors the waivers and known divergences cover, and the worst of them."""
+    if not (worst := result.worst_accepted):  # an earlier release did not count them
+        return count(len(result.accepted), "accepted difference")
+    size = f"by {figure(worst.error)}" if math.isfinite(worst.error) else "absent or misshapen"
+    text = f"{count(result.accepted_tensors, 'accepted tensor')} (the worst is {worst.name}, {worst.kind}, {size})"
+    return text + (f"; {result.differing:,} differ at or after them" if result.passed and result.differing else "")
+
+
 def verdict_word(result: Result) -> str:
     match outcome(result):
         case "error":
@@ -59,7 +68,7 @@ def headline(result: Result) -> str:
         return "The sides could not be compared."
     compared = count(result.compared, "tensor" if result.evidence in ("tensors", "digests") else "value")
     if result.passed:
-        but = f", but for {count(len(result.accepted), 'accepted difference')}" if result.accepted else ""
+        but = f", except {accepted(result)}" if result.accepted else ""
         if result.verdict == "bitwise":
             return f"{compared} compared: every bit is equal{but}."
         largest = "" if result.max_error is None else f" The largest error is {figure(result.max_error)}."

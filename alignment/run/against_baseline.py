@@ -15,7 +15,8 @@ from alignment.baseline.store import Store, machine_key
 from alignment.case.identity import Written, as_written, identity
 from alignment.case.load import case_argument
 from alignment.case.plan import Plan
-from alignment.compare.judge import LIFTED_LIMIT, judge
+from alignment.compare.judge import judge
+from alignment.compare.limits import LIFTED_LIMIT
 from alignment.dump.keys import PHASE_OF_KIND, SUMMARY_KINDS
 from alignment.dump.model import Dump
 from alignment.dump.reader import open_dump

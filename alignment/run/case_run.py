@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import shlex
 import time
@@ -13,21 +14,21 @@ import numpy as np
 
 from alignment.case.load import LoadedCase, case_argument
 from alignment.case.plan import Plan, make_plan
-from alignment.compare.findings import failing
-from alignment.dump.keys import PHASES
+from alignment.compare.coverage import row_gaps, scalar_notes, stand_ins, training_gaps
+from alignment.compare.policy import Policy
+from alignment.compare.verdict import decide
 from alignment.dump.model import Dump
 from alignment.errors import AlignError
 from alignment.launch.pins.state import gate_state
 from alignment.launch.prepare import LaunchChoices
 from alignment.report.run_page import write_run_report
 from alignment.result import REPORT_FILE, Check, Gate, Result, Side
-from alignment.run.acceptance import Acceptance
 from alignment.run.against_baseline import Standing, stand_against_baseline
 from alignment.run.artifacts import TRACE_FILE
 from alignment.run.claims import precision_notes, require_claims, where_it_ran
-from alignment.run.coverage import untested
+from alignment.run.coverage import recipe_gaps
 from alignment.run.determinism import prove_determinism
-from alignment.run.diagnosis import Diagnosis, Diagnostician
+from alignment.run.diagnosis import Diagnostician
 from alignment.run.directory import DEFAULT_ROOT, run_directory
 from alignment.run.progress import Progress
 from alignment.run.runner import Request, Runner
@@ -77,6 +78,7 @@ def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
             _judge(runner, options, outcome)
         except AlignError as error:
             result.verdict, result.error = "error", str(error)
+        result.untested[:0] = stand_ins(result.sides)
         result.gate_state = gate_state(result.sides, result.verdict != "error", overrides, freezing=options.freezing)
         result.seconds = round(time.monotonic() - started, 1)
         result.save(directory)
@@ -103,53 +105,39 @@ def _train(runner: Runner, outcome: Outcome) -> None:
 
 
 def _judge(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
+    """The sides against each other first, since the baseline and the proofs depend on how that ends."""
     plan, result = runner.plan, outcome.result
+    policy = Policy(options.gate, plan.case.waive, plan.case.known)
     runner.progress.update("harness", "comparing")
     try:
-        diagnosis = _compare_sides(runner, options.gate, outcome)
-        diverged = any(finding.is_fault for finding in result.findings)
-        standing = _compare_with_baseline(plan, outcome) if options.baseline else Standing(notes=[_NO_BASELINE])
+        diagnosis = Diagnostician(runner, policy).diagnose(outcome.own, outcome.lifted)
+        between = decide(diagnosis.comparison, policy)
+        native = None if plan.case.precision == "lifted" else outcome.own
+        standing = (
+            stand_against_baseline(plan, outcome.lifted, native) if options.baseline else Standing(notes=[_NO_BASELINE])
+        )
     finally:
         runner.progress.update("harness", None)
+    diverged = between.verdict == "diverged"
+    beside = list(standing.findings(between.rows, explained=diverged))
+    result.checks = [Check(name=SIDES_AGREE, passed=between.passed), *filter(None, [standing.check])]
     if plan.case.prove_determinism and not diverged:
         for check, findings in prove_determinism(runner, outcome.own):
             result.checks.append(check)
-            result.findings += findings
-    result.findings.sort(key=lambda finding: (finding.step, PHASES.index(finding.phase)))
-    reference = next(iter(plan.sides))
-    result.notes = [*_notes(runner, outcome.own), *diagnosis.notes, *standing.notes]
-    result.untested = [*diagnosis.untested, *untested(plan.sides[reference], outcome.lifted[reference])]
-    result.untested += runner.common_taps.warnings if runner.common_taps else []
-    if any(finding.is_fault for finding in result.findings):
-        result.verdict = "diverged"
-    elif standing.error:
-        raise AlignError(standing.error)
-    else:
-        result.verdict = "bitwise" if diagnosis.bitwise else "rounding"
-
-
-def _compare_sides(runner: Runner, gate: Gate, outcome: Outcome) -> Diagnosis:
-    result, acceptance = outcome.result, Acceptance(runner.plan.case.waive, runner.plan.case.known)
-    diagnosis = Diagnostician(runner, gate, acceptance).diagnose(outcome.own, outcome.lifted)
-    result.findings, result.accepted = acceptance.sort(diagnosis.findings)
-    result.rows, result.compared = diagnosis.rows, sum(row.status != "missing" for row in diagnosis.rows)
-    result.differing = len(failing(diagnosis.rows))
-    result.max_error = max((row.error for row in diagnosis.rows if row.limit and row.error >= 0), default=0.0)
-    agree = not result.findings and (gate == "rounding" or diagnosis.bitwise or bool(result.accepted))
-    result.checks.append(Check(name=SIDES_AGREE, passed=agree))
-    return diagnosis
-
-
-def _compare_with_baseline(plan: Plan, outcome: Outcome) -> Standing:
-    result = outcome.result
-    standing = stand_against_baseline(plan, outcome.lifted, None if plan.case.precision == "lifted" else outcome.own)
-    faults = [finding for finding in result.findings if finding.is_fault]
-    for finding in faults:
-        if finding.tensor:
+            beside += findings
+    doubts = [standing.error] if standing.error else []
+    decided = decide(dataclasses.replace(diagnosis.comparison, beside=beside, doubts=doubts), policy)
+    for name in decided.model_fields_set:
+        setattr(result, name, getattr(decided, name))
+    for finding in result.findings:
+        if finding.is_fault and finding.rows:
             standing.attribute(finding)
-    result.findings = [*standing.findings(result.rows, explained=bool(faults)), *result.findings]
-    result.checks += [standing.check] if standing.check else []
-    return standing
+    reference = next(iter(plan.sides))
+    result.notes = [*between.notes, *_notes(runner, outcome.own), *diagnosis.notes, *standing.notes]
+    result.notes += scalar_notes(outcome.lifted)
+    result.untested += [*diagnosis.untested, *training_gaps(outcome.lifted[reference]), *row_gaps(result.rows)]
+    result.untested += recipe_gaps(plan.sides[reference])
+    result.untested += runner.common_taps.warnings if runner.common_taps else []
 
 
 def _side(runner: Runner, name: str, dump: Dump | None) -> Side:

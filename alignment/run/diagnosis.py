@@ -7,32 +7,38 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from alignment.compare.findings import failing, first_divergence, origins, unequal_bits
-from alignment.compare.judge import LIFTED_LIMIT, judge, verdict_of
+from alignment.compare.judge import judge
+from alignment.compare.limits import LIFTED_LIMIT
 from alignment.compare.noise import Measured, arbitrate, nearer_truth
-from alignment.compare.origins import hides_faults
-from alignment.dump.keys import PHASES, SUMMARY_KINDS, Key
+from alignment.compare.origins import ranks_apart
+from alignment.compare.policy import Policy
+from alignment.compare.verdict import Comparison, all_bitwise, decide
+from alignment.dump.keys import SUMMARY_KINDS, Key
 from alignment.dump.model import Dump
 from alignment.errors import AlignError
-from alignment.result import Finding, Gate, Row
-from alignment.run.acceptance import Acceptance
+from alignment.result import Finding, Row
 from alignment.run.runner import Request, Runner
 
 Pair = tuple[Dump, Dump]
 # A module's own error may be under the limit and still grow past it. Honest float64 noise stays below this too.
 _FAINT_LIMIT = LIFTED_LIMIT / 100
-# A step moves a weight by a hundredth or less, which dilutes the step's error as much. So an isolated update is always
-# held to the faint limit, and one that differs this much in the free runs is worth isolating.
-_SUSPECT_UPDATE = LIFTED_LIMIT / 10
 _TOO_NOISY = 0.25
 
 
 @dataclass
 class Diagnosis:
+    """What the runs showed. It is for the verdict to say what that means."""
+
     rows: list[Row]
+    ranks_apart: frozenset[Key]
+    isolated: list[Row] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)
-    bitwise: bool = False
+
+    @property
+    def comparison(self) -> Comparison:
+        return Comparison(self.rows, self.isolated, self.findings, planned=True, ranks_apart=self.ranks_apart)
 
 
 def only_steps(dump: Dump, steps: Collection[int]) -> Dump:
@@ -44,8 +50,10 @@ def span(steps: Sequence[int]) -> str:
 
 
 class Diagnostician:
-    def __init__(self, runner: Runner, gate: Gate, acceptance: Acceptance) -> None:
-        self._runner, self._gate, self._acceptance = runner, gate, acceptance
+    def __init__(self, runner: Runner, policy: Policy) -> None:
+        self._runner, self._policy = runner, policy
+        # Unequal bits are looked at last, so until then a waiver must not act on them.
+        self._for_faults = dataclasses.replace(policy, gate="rounding")
         reference, other = runner.plan.sides
         self._sides = reference, other
         self._reference = runner.plan.sides[reference]
@@ -58,29 +66,15 @@ class Diagnostician:
             self._native(own[first], own[second], diagnosis)
         elif self._wants_bits(diagnosis):
             reference, isolated = self._isolate(lifted[first], self._first_steps(), "bits")
-            diagnosis.findings += self._unequal_bits(reference, isolated, judge(reference, isolated))
-        # Findings from different runs of the same module are one fault, but a known one does not stand for another.
-        unique: dict[tuple[str, bool], Finding] = {}
-        for finding in diagnosis.findings:
-            unique.setdefault((finding.name, self._acceptance.known(finding) is None), finding)
-        diagnosis.findings = sorted(unique.values(), key=lambda f: (f.step, PHASES.index(f.phase)))
+            self._add_unequal_bits(reference, isolated, judge(reference, isolated), diagnosis)
         return diagnosis
 
     def _lifted(self, reference: Dump, other: Dump) -> Diagnosis:
-        rows = judge(reference, other)
-        diagnosis = Diagnosis(rows, bitwise=verdict_of(rows) == "bitwise")
-        self._acceptance.waive(rows)
-        steps = self._first_steps()
+        rows = self._for_faults.apply(judge(reference, other))
+        diagnosis = Diagnosis(rows, frozenset(row.key for row in rows if ranks_apart(reference, row)))
         if differing := failing(rows):
-            step = differing[0].key.step
+            step, steps = differing[0].key.step, self._first_steps()
             self._find_origins(reference, other, steps if step in steps else [*range(1, step + 1)][-2:], diagnosis)
-            self._refuse_to_accept(reference, other, differing, diagnosis)
-        elif any(row.key.kind == "updated" and row.key.step in steps and row.error > _SUSPECT_UPDATE for row in rows):
-            pair = self._isolate(reference, steps, "isolated")
-            isolated = self._judge_isolated(pair, LIFTED_LIMIT)
-            diagnosis.findings = origins(*pair, isolated, self._sides)
-            wrong = {row.key: row for row in failing(isolated)}
-            diagnosis.rows = [wrong.get(row.key, row) for row in rows]
         return diagnosis
 
     def _find_origins(self, reference: Dump, other: Dump, steps: list[int], diagnosis: Diagnosis) -> None:
@@ -94,9 +88,9 @@ class Diagnostician:
         lengths = [row for row in diagnosis.rows if row.problem == "length" and row.key.kind == "batch"]
         diagnosis.findings = first_divergence(reference, other, lengths, self._sides)
         for limit in (LIFTED_LIMIT, _FAINT_LIMIT):
-            isolated = self._judge_isolated(pair, limit)
-            diagnosis.findings += origins(*pair, isolated, self._sides)
-            if diagnosis.findings or _waivers_explain(isolated, diagnosis.rows):
+            diagnosis.isolated = self._judge_isolated(pair, limit)
+            diagnosis.findings += self._origins(*pair, diagnosis.isolated)
+            if diagnosis.findings or self._leaves_no_fault(diagnosis):
                 break
         else:
             diagnosis.notes.append("from identical inputs no module differs: the error builds up, or comes and goes")
@@ -104,77 +98,81 @@ class Diagnostician:
         if steps[-1] < self._reference.recipe.steps:
             diagnosis.untested.append(f"isolation covered {span(steps)}; a fault that starts later is not named")
 
-    def _refuse_to_accept(self, reference: Dump, other: Dump, free: list[Row], diagnosis: Diagnosis) -> None:
-        """Where the case would accept every finding, a row of the free runs that may hide others still fails."""
-        waived_only = not diagnosis.findings  # a known divergence may be a cut graph, but no waiver is
-        blinding = [row for row in free if hides_faults(reference, row) or (waived_only and row.status == "missing")]
-        if blinding and all(self._acceptance.known(finding) and finding.isolated for finding in diagnosis.findings):
-            diagnosis.findings[:0] = first_divergence(reference, other, blinding, self._sides)[:1]
-            diagnosis.notes.append(f"no waiver or known divergence covers {blinding[0].key}: {blinding[0].detail}")
-
     def _judge_isolated(self, pair: Pair, limit: float) -> list[Row]:
-        rows = judge(*pair, lambda tensor, _: _FAINT_LIMIT if tensor.key.kind == "updated" else limit)
-        self._acceptance.waive(rows)
-        return rows
+        return self._for_faults.apply(judge(*pair, lambda *_: limit))
+
+    def _origins(self, reference: Dump, other: Dump, rows: list[Row]) -> list[Finding]:
+        return origins(reference, other, rows, self._sides, self._policy.known)
 
     def _native(self, reference: Dump, other: Dump, diagnosis: Diagnosis) -> None:
         free = judge(reference, other)
-        diagnosis.bitwise = verdict_of(free) == "bitwise" and not diagnosis.findings
-        if diagnosis.bitwise:
+        if all_bitwise(free) and not failing(diagnosis.rows):
+            diagnosis.isolated += [row for row in diagnosis.rows if row.status == "waived"]
             diagnosis.rows = free
             return
         steps = self._first_steps()
-        reference = self._captured(reference, steps, lifted=False)
-        exact_reference, isolated, exact_other = self._runner.run(
-            dataclasses.replace(self._request(self._sides[0], "truth", reference, steps), lifted=True),
-            self._request(self._sides[1], "pinned", reference, steps),
-            dataclasses.replace(self._request(self._sides[1], "truth", reference, steps), lifted=True),
-        )
-        reference = only_steps(reference, steps)
-        a = Measured.of(self._sides[0], reference, only_steps(exact_reference, steps))
-        b = Measured.of(self._sides[1], only_steps(isolated, steps), only_steps(exact_other, steps))
+        a, b = self._measure(reference, steps)
         judged = arbitrate(a, b)
-        for rows in (judged.logic, judged.native):
-            self._acceptance.waive(rows)
-        diagnosis.findings += origins(a.truth, b.truth, judged.logic, self._sides)
-        for finding in origins(a.native, b.native, judged.native, self._sides):
-            if side := judged.lossy.get(_key(finding)):
-                finding.sides_at_fault = [side]
-            diagnosis.findings.append(finding)
-        # The free runs drift apart by flipped choices, which proves nothing; a NaN or a hole in them still counts.
-        broken = [row for row in free if row.problem == "nonfinite" or row.status == "missing"]
+        logic, native = (self._for_faults.apply(rows) for rows in (judged.logic, judged.native))
+        diagnosis.findings += self._origins(a.truth, b.truth, logic)
+        for origin in self._origins(a.native, b.native, native):
+            for finding in (origin, *origin.parts):
+                if side := judged.lossy.get(_key(finding)):
+                    finding.sides_at_fault = [side]
+            diagnosis.findings.append(origin)
+        # The free runs drift apart by flipped choices, which proves nothing; a NaN, hole or dtype in them still counts.
+        broken = [row for row in free if row.problem in ("nonfinite", "dtype") or row.status == "missing"]
         if broken and not diagnosis.findings:
             diagnosis.findings = first_divergence(reference, other, broken, self._sides)
-        self._refuse_to_accept(reference, other, broken, diagnosis)
-        wrong = {row.key: row for row in (*failing(judged.logic), *broken)}
+        diagnosis.isolated += [*logic, *native, *(row for row in diagnosis.rows if row.status == "waived")]
+        wrong = {row.key: row for row in (*failing(logic), *broken)}
         later = [row for row in diagnosis.rows if row.key.step not in steps]
-        diagnosis.rows = [wrong.get(row.key, row) for row in (*judged.native, *later)]
+        diagnosis.rows = [wrong.get(row.key, row) for row in (*native, *later)]
+        if all_bitwise(diagnosis.rows):  # from identical inputs only, which must not read as equal runs
+            unequal = {row.key for row in free if row.status != "bitwise"}
+            diagnosis.rows = [row._replace(status="rounding") if row.key in unequal else row for row in diagnosis.rows]
         if self._wants_bits(diagnosis):
-            diagnosis.findings += self._unequal_bits(a.native, b.native, judged.native)
-            for finding in diagnosis.findings:
+            for finding in self._add_unequal_bits(a.native, b.native, native, diagnosis):
                 if finding.bits:
                     finding.bits.nearer_truth = nearer_truth(a, b, _key(finding))
         diagnosis.notes.append(
-            f"each tensor was bounded by its noise against a lifted run; the largest ratio between the sides' "
+            f"each side's noise against a lifted run was held to the other's; the largest ratio between the sides' "
             f"noises is {judged.largest_ratio:.1f}"
         )
-        if noisy := sorted({row.key.name for row in judged.native if row.limit > _TOO_NOISY and not row.problem}):
+        if noisy := sorted({row.key.name for row in native if row.limit > _TOO_NOISY and not row.problem}):
             diagnosis.untested.append(
-                f"rounding alone may move {noisy[0]} and {len(noisy) - 1:,} more by over {_TOO_NOISY:.0%}, "
-                "so only their logic is well tested"
+                f"rounding alone may move single elements of {noisy[0]} and {len(noisy) - 1:,} more by over "
+                f"{_TOO_NOISY:.0%}, so only their logic and their drift are well tested"
             )
         if later:
             diagnosis.untested.append(f"native rounding was measured in {span(steps)}; other steps were judged lifted")
 
-    def _wants_bits(self, diagnosis: Diagnosis) -> bool:
-        """Unequal bits are worth listing once no fault is left but those that the case knows of."""
-        return (
-            self._gate == "bitwise" and not diagnosis.bitwise and all(map(self._acceptance.known, diagnosis.findings))
+    def _measure(self, reference: Dump, steps: list[int]) -> tuple[Measured, Measured]:
+        """Each side's native result and its truth, all from the native reference's inputs."""
+        first, second = self._sides
+        reference = self._captured(reference, steps, lifted=False)
+        runs = self._runner.run(
+            dataclasses.replace(self._request(first, "truth", reference, steps), lifted=True),
+            self._request(second, "pinned", reference, steps),
+            dataclasses.replace(self._request(second, "truth", reference, steps), lifted=True),
         )
+        ours, our_truth, theirs, their_truth = (only_steps(dump, steps) for dump in (reference, *runs))
+        return Measured(first, ours, our_truth), Measured(second, theirs, their_truth)
 
-    def _unequal_bits(self, reference: Dump, isolated: Dump, rows: list[Row]) -> list[Finding]:
-        self._acceptance.waive(rows, bitwise=True)
-        return unequal_bits(reference, isolated, rows, self._sides)
+    def _leaves_no_fault(self, diagnosis: Diagnosis) -> bool:
+        """Whether the case accepts all that has been found. Its entries may be for runs that are still to come."""
+        found = decide(diagnosis.comparison, self._for_faults).findings
+        return all(finding.cause_kind == "no_longer_occurs" for finding in found)
+
+    def _wants_bits(self, diagnosis: Diagnosis) -> bool:
+        return self._policy.gate == "bitwise" and not all_bitwise(diagnosis.rows) and self._leaves_no_fault(diagnosis)
+
+    def _add_unequal_bits(self, reference: Dump, other: Dump, rows: list[Row], diagnosis: Diagnosis) -> list[Finding]:
+        rows = self._policy.apply(rows)
+        found = unequal_bits(reference, other, rows, self._sides)
+        diagnosis.isolated += rows
+        diagnosis.findings += found
+        return found
 
     def _first_steps(self) -> list[int]:
         """The first unbroken run of captured steps. Across a gap the optimizer's state would carry an error in."""
@@ -199,12 +197,6 @@ class Diagnostician:
         reference = self._captured(reference, steps, lifted=True)
         request = dataclasses.replace(self._request(self._sides[1], label, reference, steps), lifted=True)
         return only_steps(reference, steps), only_steps(self._runner.run(request)[0], steps)
-
-
-def _waivers_explain(isolated: list[Row], free: list[Row]) -> bool:
-    """What follows a waived tensor inherits its difference. No tensor is computed from a loss's value but a loss."""
-    waived = {row.key.kind for row in isolated if row.status == "waived"}
-    return bool(waived) and (waived != {"loss"} or all(row.key.kind == "loss" for row in failing(free)))
 
 
 def _key(finding: Finding) -> Key:

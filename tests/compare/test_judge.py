@@ -4,12 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from alignment.compare.judge import comparable, judge, verdict_of
+from alignment.compare.judge import comparable, judge
 from alignment.dump.digest import digest_of
 from alignment.dump.dtypes import encode
 from alignment.dump.keys import Key
 from alignment.dump.model import ArrayStorage, Dump, Piece, Tensor
-from alignment.result import Row
 
 VALUES = np.random.default_rng(0).standard_normal((64, 64))
 
@@ -197,19 +196,3 @@ def test_printed_numbers_agree_within_their_resolution(other, resolution, status
 def test_a_printed_zero():
     zero = tensor(0.0, "float64", resolution=1e-3)
     assert [row(zero, tensor(x, "float64")).status for x in (4e-4, 6e-4)] == ["rounding", "diverged"]
-
-
-@pytest.mark.parametrize(
-    ("statuses", "verdict"),
-    [
-        ([], "error"),
-        (["bitwise"], "bitwise"),
-        (["bitwise", "rounding"], "rounding"),
-        (["bitwise", "waived"], "rounding"),
-        (["bitwise", "missing"], "error"),
-        (["rounding", "undecided"], "error"),
-        (["missing", "diverged"], "diverged"),
-    ],
-)
-def test_verdicts(statuses, verdict):
-    assert verdict_of([Row(Key(1, None, "loss", "loss"), status) for status in statuses]) == verdict

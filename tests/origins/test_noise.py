@@ -17,12 +17,12 @@ def dump(values):
 
 def side(name, noise, truth=TRUTH):
     native = truth * (1 + noise * np.random.default_rng(len(name)).normal(size=truth.shape))
-    return Measured.of(name, dump({OUTPUT: native.astype(np.float32)}), dump({OUTPUT: truth}))
+    return Measured(name, dump({OUTPUT: native.astype(np.float32)}), dump({OUTPUT: truth}))
 
 
 def chooser(name, scores, choice):
     truth = {SCORES: np.array([[1.0, 1 + 1e-8, 0.0]]), CHOICE: np.array([[1]])}
-    return Measured.of(name, dump({SCORES: np.array([scores], np.float32), CHOICE: np.array([[choice]])}), dump(truth))
+    return Measured(name, dump({SCORES: np.array([scores], np.float32), CHOICE: np.array([[choice]])}), dump(truth))
 
 
 def test_equal_noise_passes_whatever_its_size():

@@ -8,10 +8,10 @@ import pytest
 
 from alignment.case.load import load_case
 from alignment.case.plan import make_plan
-from alignment.case.schema import KnownDivergence, Waiver
+from alignment.compare.policy import KnownDivergence, Policy, Waiver
+from alignment.compare.verdict import decide
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor
-from alignment.run.acceptance import Acceptance
 from alignment.run.diagnosis import Diagnostician
 
 TENSORS = [("input", "net"), ("input", "net.a"), ("output", "net.a"), ("output", "net.b"), ("output", "net")]
@@ -33,9 +33,9 @@ def dump(changes):
 
 def failures(isolated, inherited=(), *, waive=(), known=()):
     runner = SimpleNamespace(plan=make_plan(load_case("glm52", ["train.steps=5"])), run=lambda _: [dump(isolated)])
-    acceptance, free = Acceptance(waive, known), {"torch": dump({}), "paddle": dump(isolated | dict(inherited))}
-    diagnosis = Diagnostician(runner, "rounding", acceptance).diagnose(free, free)
-    return [(finding.step, finding.name) for finding in acceptance.sort(diagnosis.findings)[0]]
+    policy, free = Policy("rounding", waive, known), {"torch": dump({}), "paddle": dump(isolated | dict(inherited))}
+    diagnosis = Diagnostician(runner, policy).diagnose(free, free)
+    return [(finding.step, finding.name) for finding in decide(diagnosis.comparison, policy).findings]
 
 
 @pytest.mark.parametrize("accepted", [{"known": KNOWN}, {"waive": [Waiver(name="net.a", bound=0.1, reason="why")]}])

@@ -9,42 +9,16 @@ import pytest
 from alignment.backends.code_state import code_file
 from alignment.case.load import load_case
 from alignment.case.plan import make_plan
-from alignment.case.schema import Waiver
-from alignment.dump.keys import Key
 from alignment.dump.model import Dump
 from alignment.errors import AlignError
 from alignment.launch.prepare import LaunchChoices
 from alignment.report.terminal import render
-from alignment.result import Finding, Result, Row
+from alignment.result import Finding, Result
 from alignment.run import reuse
-from alignment.run.acceptance import Acceptance
 from alignment.run.completeness import expected_keys, require_complete
 from alignment.run.directory import prune, run_directory
 from alignment.run.progress import Progress
 from alignment.run.runner import Request, Runner
-
-LOSS = Key(1, None, "loss", "loss")
-
-
-@pytest.mark.parametrize(
-    ("row", "status"),
-    [
-        (Row(LOSS, "diverged", 1e-7, 1e-7, 1e-10), "waived"),
-        (Row(LOSS, "diverged", 1e-7, 1e-5, 1e-10), "diverged"),
-        (Row(LOSS, "diverged", float("nan"), float("nan"), 1e-10, problem="nonfinite"), "diverged"),
-        (Row(LOSS, "missing"), "missing"),
-        (Row(LOSS._replace(name="mtp_loss"), "diverged", 1e-7, 1e-7, 1e-10), "diverged"),
-    ],
-)
-def test_a_waiver_covers_only_its_tensor_up_to_its_bound(row, status):
-    Acceptance([Waiver(name="loss", bound=1e-6, reason="summed in another order")], []).waive([row])
-    assert row.status == status
-
-
-def test_a_waiver_that_is_no_longer_needed_fails():
-    acceptance = Acceptance([Waiver(name="loss", bound=1e-6, reason="why")], [])
-    acceptance.waive([Row(LOSS, "rounding", 1e-15, 1e-15, 1e-10)])
-    assert [finding.cause_kind for finding in acceptance.sort([])[0]] == ["no_longer_occurs"]
 
 
 @pytest.mark.parametrize("kind", ["loss", "choice", "grad", "updated", "batch"])

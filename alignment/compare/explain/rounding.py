@@ -66,6 +66,8 @@ def rounded_then_scaled(pair: Pair) -> Cause | None:
 
 def last_bits(pair: Pair) -> Cause | None:
     """Only the bitwise gate calls such a difference a finding."""
+    if pair.evidence.rows[0].rule == "change":  # the rounding of the weight has been allowed for
+        return None
     if pair.roundoff == roundoff("float64") and "float" not in pair.reference.tensor.dtype:
         return None
     worst = np.abs(pair.a - pair.b).max() / (np.abs(pair.a).max() or np.inf)

@@ -116,6 +116,8 @@ def _explain_values(evidence: Evidence, shape: Shape, a: Tensor, b: Tensor) -> C
         return form.nonfinite(evidence, a, b)
     if pair is None or not pair.gap or (row.key.kind == "choice" and not shape):
         return Cause(row.problem or "unknown", row.detail or "unknown")
+    if row.problem == "drift":
+        return Cause("drift", row.detail)
     if row.problem == "precision":
         return _first(FOR_LOST_PRECISION, pair) or Cause("precision", row.detail or "one side loses precision")
     if row.key.kind == "choice":

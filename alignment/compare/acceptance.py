@@ -1,0 +1,113 @@
+"""Sorting findings into those that fail and those that the policy accepts. Nothing here reads a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from alignment.compare.policy import BitWaiver, KnownDivergence, Policy, Waiver, largest_error, size_of
+from alignment.result import Finding, Row
+
+# A known difference in a module's forward pass reaches the module's own backward pass, at about its own size.
+CARRY = 10.0
+
+
+@dataclass
+class Sorted:
+    failing: list[Finding] = field(default_factory=list)
+    accepted: list[Finding] = field(default_factory=list)  # each with the rows that it accounts for
+    notes: list[str] = field(default_factory=list)
+    untested: list[str] = field(default_factory=list)
+
+
+def sort_findings(findings: Sequence[Finding], rows: Sequence[Row], policy: Policy) -> Sorted:
+    """`rows` are all that were judged, free or isolated, with the policy applied."""
+    result = Sorted(accepted=list(_waived(rows, policy)))
+    used: set[Waiver | KnownDivergence] = {
+        waiver for waiver in policy.waivers if any(waiver.is_needed_for(row, policy.gate) for row in rows)
+    }
+    for origin in findings:
+        used.update(entry for entry in policy.known for part in _parts(origin) if entry.names(origin, part))
+        _sort_origin(origin, policy.known, result)
+    entries: list[Waiver | KnownDivergence] = [*policy.waivers, *policy.known]
+    for entry in entries:
+        if entry in used:
+            continue
+        if isinstance(entry, BitWaiver):
+            result.notes.append(f"the waiver of {entry.name} covers no unequal tensor")
+        else:
+            result.failing.append(_no_longer_occurs(entry))
+    return result
+
+
+def _parts(origin: Finding) -> list[Finding]:
+    return origin.parts or [origin]
+
+
+def _waived(rows: Sequence[Row], policy: Policy) -> Iterator[Finding]:
+    """One finding for each waiver in use, about its worst tensor."""
+    waived = [row for row in rows if row.status == "waived"]
+    for waiver in policy.waivers:
+        own = [row for row in waived if row.detail == waiver.reason and waiver.is_needed_for(row, policy.gate)]
+        if own:
+            worst = max(own, key=size_of)
+            bound = f"the waived {waiver.bound:g}" if waiver.bound else "its limit"
+            finding = Finding.of(worst, f"{worst.error:.1e}, within {bound}", "waived" if waiver.bound else "rounding")
+            finding.accepted, finding.rows, finding.tensors = waiver.reason, own, len({row.key for row in own})
+            yield finding
+
+
+def _sort_origin(origin: Finding, known: Sequence[KnownDivergence], result: Sorted) -> None:
+    """An entry covers the parts of its own phase. Any other part fails, unless it is no more than their echo."""
+    covered: dict[KnownDivergence, list[Finding]] = {}
+    left: list[Finding] = []
+    # Without isolation a known divergence would hide whatever comes after it.
+    for part in _parts(origin) if origin.isolated else ():
+        entries = [entry for entry in known if entry.names(origin, part)]
+        if entry := next((entry for entry in entries if not entry.objection(part)), None):
+            covered.setdefault(entry, []).append(part)
+        elif entry := next((entry for entry, parts in covered.items() if _echoes(part, parts, entry)), None):
+            covered[entry].append(part)
+        else:
+            left.append(part)
+            result.notes += [
+                f"the `known` entry {entry.name} does not cover {part.name}: {entry.objection(part)}"
+                for entry in entries[:1]
+            ]
+    if not covered:
+        result.failing.append(origin)
+        return
+    result.failing += {part.phase: part for part in reversed(left)}.values()
+    for entry, parts in covered.items():
+        rows = [row for part in parts for row in part.rows]
+        result.accepted.append(
+            parts[0].model_copy(update={"accepted": entry.reason, "rows": rows, "tensors": len(rows)})
+        )
+        if not (entry.cause or entry.bound):
+            result.untested.append(
+                f"the `known` entry {entry.name} has neither `cause` nor `bound`, so it accepts any {parts[0].phase} "
+                f"difference there. This one has `cause: {parts[0].cause_kind}`, and is {largest_error(rows):.1e}"
+            )
+        if parts[0].is_fault and any(part.phase != parts[0].phase for part in parts):
+            result.untested.append(
+                f"the backward pass of {origin.name} inherits its known difference, "
+                f"and was only required to differ by less than {CARRY:g} times as much"
+            )
+
+
+def _echoes(part: Finding, accepted: Sequence[Finding], entry: KnownDivergence) -> bool:
+    first, size = accepted[0], largest_error(part.rows)
+    if part.phase == first.phase:  # another tensor of the module, which shows the same fault less clearly
+        follows = part.cause_kind == "unknown" and size <= (entry.bound or size)
+    else:
+        follows = (first.phase, part.phase) == ("forward", "backward")
+    if not (first.is_fault or part.is_fault):  # unequal bits have no size worth comparing
+        return follows
+    own = [row for each in accepted if each.phase == first.phase for row in each.rows]
+    return follows and size <= CARRY * max((row.error for row in own if size_of(row) == row.error), default=0.0)
+
+
+def _no_longer_occurs(entry: Waiver | KnownDivergence) -> Finding:
+    section, phase = ("waive", None) if isinstance(entry, Waiver) else ("known", entry.phase)
+    cause = f"listed under `{section}` ({entry.reason}), but it no longer occurs; remove it from the case"
+    return Finding(step=1, phase=phase or "forward", name=entry.name, cause=cause, cause_kind="no_longer_occurs")

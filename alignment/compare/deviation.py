@@ -1,0 +1,80 @@
+"""How a native tensor strays from its truth: how far, and whether in one direction."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from alignment.compare.measure import SLAB_ELEMENTS
+from alignment.dump.model import Tensor, slabs
+
+
+class Drift(NamedTuple):
+    """The part of the error that points one way, as a share of the truth's size."""
+
+    size: float
+    uncertainty: float  # its standard error, if the rest of the error is noise
+
+
+class Deviation(NamedTuple):
+    rel_l2: float
+    rel_max: float
+    scale: Drift  # along the truth itself
+    offset: Drift  # the same amount on every element
+    elements: float  # how many carry the tensor's weight: 1 for a single spike, a third of all for a Gaussian
+
+    @property
+    def noise(self) -> float:
+        return max(self.rel_l2, self.rel_max)
+
+
+def deviation(native: Tensor, truth: Tensor) -> Deviation | None:
+    """None where the truth is all zero, or either is not finite."""
+    boxes = list(slabs(truth.shape, SLAB_ELEMENTS)) if truth.size else []
+    peak = max((float(np.abs(truth.read(box)).max()) for box in boxes), default=0.0)
+    if not 0 < peak < math.inf:
+        return None
+    squares = fourths = error_squares = worst = 0.0
+    along, level = _Projection(), _Projection()
+    with np.errstate(all="ignore"):
+        for box in boxes:
+            width = box[-1].stop - box[-1].start if box else 1
+            exact = truth.read(box).astype(np.float64).reshape(-1, width) / peak
+            error = native.read(box).astype(np.float64).reshape(-1, width) / peak - exact
+            power = exact * exact
+            squares, fourths = squares + power.sum(), fourths + _dot(power, power)
+            error_squares, worst = error_squares + _dot(error, error), max(worst, np.abs(error).max())
+            along.add(error, exact)
+            level.add(error, (exact != 0).astype(np.float64))
+    if not math.isfinite(error_squares):
+        return None
+    typical = math.sqrt(squares / level.power)
+    sizes = math.sqrt(error_squares / squares), float(worst)
+    return Deviation(*sizes, along.drift(1.0), level.drift(typical), float(squares * squares / fourths))
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Without BLAS, whose threads cost more than they save on arrays of this size."""
+    return float(np.einsum("i,i", a.reshape(-1), b.reshape(-1)))
+
+
+class _Projection:
+    """The least-squares share of a direction in the error."""
+
+    def __init__(self) -> None:
+        self.product = self.power = 0.0
+        self._variances = np.zeros(3)
+
+    def add(self, error: np.ndarray, direction: np.ndarray) -> None:
+        product, power = _dot(error, direction), _dot(direction, direction)
+        if not power:
+            return
+        self.product, self.power = self.product + product, self.power + power
+        # A row shares one rounding of its norm or softmax, and a column one of its gain, so each counts as one sample.
+        left = (error - product / power * direction) * direction
+        self._variances += [_dot(part, part) for part in (left, left.sum(axis=0), left.sum(axis=1))]
+
+    def drift(self, unit: float) -> Drift:
+        return Drift(self.product / self.power / unit, math.sqrt(self._variances.max()) / self.power / unit)

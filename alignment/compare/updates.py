@@ -1,0 +1,160 @@
+"""An update is judged by the change in the weight, against the rounding that this change can have.
+
+A step moves a weight by a thousandth or less, so a limit on the weight itself would pass almost any optimizer.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from alignment.compare.cancellation import model_dtypes
+from alignment.compare.limits import LIMITS, Limit
+from alignment.compare.measure import SLAB_ELEMENTS
+from alignment.dump.dtypes import is_float, roundoff
+from alignment.dump.keys import Key
+from alignment.dump.model import Dump, Shape, Slab, Tensor, slabs
+from alignment.result import Row
+
+Pair = tuple[Tensor, Tensor]
+
+# Each side rounds the weight after the decay and after the step, and rounds the decay's factor by half as much.
+_WEIGHT_ROUNDINGS = 5
+# Adam divides each gradient by its own size, so a relative difference in the gradient becomes one in the step: up to
+# once through each moment. Twice that is allowed, and never more than steps in opposite directions can give.
+_GAIN, _MOST_STEPS_APART = 4.0, 3.0
+_HISTORY = 8  # steps of gradients that are read
+
+
+def weight_rounding(dtype: str) -> float:
+    """How far rounding alone can set two sides' stored weights apart in one step, as a share of the weight."""
+    return min(_WEIGHT_ROUNDINGS * roundoff(dtype), LIMITS[dtype])
+
+
+def start_of(dump: Dump, key: Key) -> Tensor | None:
+    """The parameter as the step of `key` found it, where that was captured."""
+    earlier = (Key(key.step - 1, None, "updated", key.name), Key(key.step, None, "weight", key.name))
+    start = next((dump.tensors[each] for each in earlier if each in dump.tensors), None)
+    return start if start and start.has_values and start.shape == dump.tensors[key].shape else None
+
+
+def stored_dtype(start: Tensor, end: Tensor) -> str:
+    """The dtype that limits what is known of a change. After step 1 a weight is a rounded copy of its master."""
+    return end.dtype if end.key.step == 1 else max(start.dtype, end.dtype, key=roundoff)
+
+
+def learning_rate(dump: Dump, step: int) -> float | None:
+    recorded = dump.tensors.get(Key(step, None, "optimizer", "optimizer.lr"))
+    return float(recorded.read().item()) if recorded and recorded.size == 1 and recorded.has_values else None
+
+
+def has_float32_scalars(dump: Dump) -> bool:
+    """Whether the optimizer rounds its rate, betas and decay to float32 even in a lifted run."""
+    return dump.settings.get("optimizer", {}).get("scalar_dtype") == "float32"
+
+
+@dataclass
+class _Excess:
+    """What rounding does not explain of the difference between two changes."""
+
+    norm: float = 0.0
+    peak: float = 0.0
+    worst: Shape | None = None
+    change_norm: float = 0.0
+    change_peak: float = 0.0
+    weight_peak: float = 0.0
+
+
+class Updates:
+    def __init__(self, reference: Dump, other: Dump, limit: Limit) -> None:
+        self._dumps, self._limit = (reference, other), limit
+        # Isolation hands both sides the same weights and the same gradients.
+        self._isolated = any(dump.info.get("isolated") for dump in self._dumps)
+        self._dtypes = model_dtypes(reference)
+
+    def judge(self, row: Row) -> Row:
+        """`row` judged the weights themselves. It stands where the change is not known."""
+        key, (reference, other) = row.key, self._dumps
+        ends = reference.tensors[key], other.tensors[key]
+        first, second = start_of(reference, key), start_of(reference if self._isolated else other, key)
+        if not (first and second and all(is_float(each.dtype) for each in (first, second, *ends))):
+            return row
+        limit = self._limit(*ends)
+        if not self._isolated and is_float(narrow := self._dtypes.get(key.name, first.dtype)):
+            # The model's own rounding reaches every element of the step through the clip factor.
+            limit = max(limit, self._limit(*[Tensor(key, narrow, (), [])] * 2))
+        history = [] if self._isolated else self._history(key)
+        excess = self._excess((first, second), ends, history)
+        if excess is None:
+            return row
+        rel_l2, rel_max = (
+            over / scale if scale else math.inf if over else 0.0
+            for over, scale in ((excess.norm, excess.change_norm), (excess.peak, excess.change_peak))
+        )
+        exact_scalars = ends[0].dtype != "float64" or not any(map(has_float32_scalars, self._dumps))
+        if not (exact_scalars and (self._isolated or len(history) == key.step)):
+            # Gradients that were not captured may have turned single elements around, but only a few.
+            if row.status == "diverged" and excess.peak > row.limit * excess.weight_peak:
+                return row
+            limit, rel_max = math.sqrt(limit), 0.0
+        within = max(rel_l2, rel_max) <= limit
+        return Row(key, "rounding" if within else "diverged", rel_l2, rel_max, limit, excess.worst, rule="change")
+
+    def _history(self, key: Key) -> list[Pair]:
+        """Both sides' gradients in this step and in the unbroken run of steps before it."""
+        history, shape = [], self._dumps[0].tensors[key].shape
+        for step in range(key.step, max(0, key.step - _HISTORY), -1):
+            a, b = (dump.tensors.get(Key(step, None, "grad", key.name)) for dump in self._dumps)
+            if not (a and b and a.has_values and b.has_values and a.shape == b.shape == shape):
+                break
+            history.append((a, b))
+        return history
+
+    def _excess(self, starts: Pair, ends: Pair, history: Sequence[Pair]) -> _Excess | None:
+        """None where a weight was not finite before the step."""
+        stored = max(weight_rounding(stored_dtype(*each)) for each in zip(starts, ends, strict=True))
+        rate = min(learning_rate(dump, ends[0].key.step) or 0.0 for dump in self._dumps)
+        total = _Excess()
+        for slab in slabs(ends[0].shape, SLAB_ELEMENTS):
+            before, their_before, after, their_after = (_read(each, slab) for each in (*starts, *ends))
+            ours, theirs = after - before, their_after - their_before
+            peaks = [float(np.abs(change).max()) for change in (ours, theirs)]
+            if not math.isfinite(sum(peaks)):
+                return None
+            size = np.maximum(np.abs(before), np.abs(after))
+            over = np.maximum(np.abs(theirs - ours) - stored * size, 0.0)
+            change = max(_norm(ours), _norm(theirs))
+            if history and over.any():
+                # The smaller step sets the size, so that a wrong one cannot widen its own allowance.
+                apart = np.minimum(_GAIN * _relative_difference(history, slab), _MOST_STEPS_APART)
+                over = np.maximum(over - max(rate, min(peaks)) * apart, 0.0)
+            if over.max() > total.peak:
+                place = np.unravel_index(over.argmax(), tuple(axis.stop - axis.start for axis in slab))
+                total.peak = float(over.max())
+                total.worst = tuple(axis.start + int(i) for axis, i in zip(slab, place, strict=True))
+            total.norm, total.change_norm = math.hypot(total.norm, _norm(over)), math.hypot(total.change_norm, change)
+            total.change_peak = max(total.change_peak, *peaks)
+            total.weight_peak = max(total.weight_peak, float(size.max()))
+        return total
+
+
+def _read(tensor: Tensor, slab: Slab) -> np.ndarray:
+    return tensor.read(slab).astype(np.float64, copy=False).reshape(-1)
+
+
+def _norm(values: np.ndarray) -> float:
+    peak = float(np.abs(values).max())
+    return peak * math.sqrt(float(np.square(values / peak).sum())) if peak else 0.0
+
+
+def _relative_difference(history: Sequence[Pair], slab: Slab) -> np.ndarray:
+    """For each element, how far the sides' gradients so far are apart, as a share of their size."""
+    gap = size = np.zeros(1)
+    with np.errstate(all="ignore"):
+        for a, b in history:
+            ours, theirs = _read(a, slab), _read(b, slab)
+            gap, size = np.hypot(gap, theirs - ours), np.hypot(size, np.maximum(np.abs(ours), np.abs(theirs)))
+        return np.nan_to_num(gap / size, nan=0.0, posinf=0.0)
