@@ -90,7 +90,7 @@ class Diagnostician:
         for limit in (LIFTED_LIMIT, _FAINT_LIMIT):
             diagnosis.isolated = self._judge_isolated(pair, limit)
             diagnosis.findings += self._origins(*pair, diagnosis.isolated)
-            if diagnosis.findings or self._leaves_no_fault(diagnosis):
+            if diagnosis.findings or self._waivers_explain(diagnosis):
                 break
         else:
             diagnosis.notes.append("from identical inputs no module differs: the error builds up, or comes and goes")
@@ -163,6 +163,12 @@ class Diagnostician:
         """Whether the case accepts all that has been found. Its entries may be for runs that are still to come."""
         found = decide(diagnosis.comparison, self._for_faults).findings
         return all(finding.cause_kind == "no_longer_occurs" for finding in found)
+
+    def _waivers_explain(self, diagnosis: Diagnosis) -> bool:
+        """Whether each distance between the free runs can follow from a tensor that is waived in isolation."""
+        distances = [row for row in diagnosis.rows if row.status == "diverged" and row.problem in ("", "choice")]
+        waived = any(row.status == "waived" for row in diagnosis.isolated)
+        return waived and self._leaves_no_fault(dataclasses.replace(diagnosis, rows=distances))
 
     def _wants_bits(self, diagnosis: Diagnosis) -> bool:
         return self._policy.gate == "bitwise" and not all_bitwise(diagnosis.rows) and self._leaves_no_fault(diagnosis)
