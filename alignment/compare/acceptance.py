@@ -84,9 +84,10 @@ def _sort_origin(origin: Finding, known: Sequence[KnownDivergence], result: Sort
             parts[0].model_copy(update={"accepted": entry.reason, "rows": rows, "tensors": len(rows)})
         )
         if not (entry.cause or entry.bound):
+            size = largest_error(row for row in rows if row.key.phase == parts[0].phase)
             result.untested.append(
                 f"the `known` entry {entry.name} has neither `cause` nor `bound`, so it accepts any {parts[0].phase} "
-                f"difference there. This one has `cause: {parts[0].cause_kind}`, and is {largest_error(rows):.1e}"
+                f"difference there. This one has `cause: {parts[0].cause_kind}`, and is {size:.1e}"
             )
         if parts[0].is_fault and any(part.phase != parts[0].phase for part in parts):
             result.untested.append(

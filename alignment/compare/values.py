@@ -19,6 +19,8 @@ from alignment.result import Row
 Pair = tuple[Tensor, Tensor]
 Names = tuple[str, str]
 
+_HIDDEN = 16  # a tensor that fails anyway is described by its rest, if that is this many times worse
+
 
 def distances(pairs: Sequence[Pair]) -> Iterator[Distance | None]:
     """None for a pair of which only digests are known, and those do not prove it equal."""
@@ -39,9 +41,11 @@ def judge_values(a: Tensor, b: Tensor, distance: Distance | None, limit: float, 
     if a.key.kind == "choice" and a.shape:
         return _judge_choice(a, b, names)
     row = _judge_distance(a, distance, limit)
-    if row.status == "rounding" and distance.abs_max and a.size > 1 and may_hide(distance, limit):
-        rests = (_judge_rest(a, b, cut, limit) for cut in cuts_of(a))
-        return next((rest for rest in rests if rest and rest.status == "diverged"), row)
+    # Also where the whole fails, since a waiver's bound and the cause both go by the error.
+    for cut in cuts_of(a) if distance.abs_max and a.size > 1 and may_hide(distance, limit) else ():
+        rest = _judge_rest(a, b, cut, limit)
+        if rest and rest.status == "diverged" and (row.status == "rounding" or rest.error > _HIDDEN * row.error):
+            row = rest
     return row
 
 

@@ -1,9 +1,13 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from alignment.compare.findings import failing
 from alignment.compare.noise import Measured, arbitrate, nearer_truth
+from alignment.dump.dtypes import encode, roundoff
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor
 
@@ -46,3 +50,64 @@ def test_a_flip_is_forgiven_only_at_a_near_tie():
     reference = chooser("a", [1.0, 1 + 2e-7, 0.0], 1)
     assert not failing(arbitrate(reference, chooser("b", [1 + 2e-7, 1.0, 0.0], 0)).native)
     assert [row.key for row in failing(arbitrate(reference, chooser("b", [1 + 2e-7, 1.0, 0.0], 2)).native)] == [CHOICE]
+
+
+WIDE = np.random.default_rng(1).normal(size=(64, 64))
+
+
+def narrow(name, fault=np.asarray, key=OUTPUT, truth=WIDE, dtype="bfloat16"):
+    """A side whose module rounds twice, and then applies `fault` in native precision only."""
+    inner = truth * (1 + roundoff("bfloat16") / 2 * np.random.default_rng(list(name.encode())).normal(size=truth.shape))
+    native = Dump(Path(), {key: Tensor.of(key, encode(fault(inner), dtype), dtype)}, info={"precision": "bfloat16"})
+    return Measured(name, native, dump({key: truth}))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lambda x: x * 1.03, "0.03 of their size too large"),
+        (lambda x: x * 0.99, "0.01 of their size too small"),
+        (lambda x: x + 0.01, "too high"),
+        (lambda x: x * np.where(np.arange(64) < 16, 1.05, 1), "loses precision"),
+        (lambda x: x * (1 + 0.03 * WIDE.T), "loses precision"),
+    ],
+)
+def test_a_fault_does_not_widen_its_own_bound(fault, words, order, dtype):
+    judged = arbitrate(*[narrow("good", dtype=dtype), narrow("bad", fault, dtype=dtype)][::order])
+    assert judged.lossy == {OUTPUT: "bad"} and words in judged.native[0].detail and not failing(judged.logic)
+
+
+@pytest.mark.parametrize("mask", [-1e9, -np.inf])
+def test_a_mask_does_not_hide_a_drift(mask):
+    truth = np.where(np.triu(np.ones((64, 64), bool)), mask, WIDE)
+    assert not failing(arbitrate(narrow("a", truth=truth), narrow("b", truth=truth)).native)
+    bad = narrow("b", lambda x: np.where(truth == mask, x, x * 1.01), truth=truth)
+    assert arbitrate(narrow("a", truth=truth), bad).lossy == {OUTPUT: "b"}
+
+
+def test_a_constant_that_is_rounded_on_one_side_is_no_drift():
+    assert not failing(arbitrate(narrow("a"), narrow("b", lambda x: x * (1 + roundoff("bfloat16")))).native)
+
+
+def test_a_drift_that_both_sides_share_is_no_difference():
+    assert not failing(arbitrate(narrow("a", lambda x: x * 1.01), narrow("b", lambda x: x * 1.01)).native)
+
+
+@given(st.integers(0, 10_000), st.sampled_from([(), (3,), (16,), (2, 5), (1, 300), (300, 1), (40, 40)]), st.booleans())
+def test_honest_rounding_has_no_drift_at_any_size(seed, shape, by_row):
+    random = np.random.default_rng(seed)
+    truth = np.asarray(random.normal(size=shape))
+
+    def rounded_norm(values):
+        return values * (1 + roundoff("bfloat16") * random.uniform(-1, 1, size=(*shape[:-1], 1)[: len(shape)]))
+
+    sides = (narrow(f"{name}{seed}", rounded_norm if by_row else np.asarray, truth=truth) for name in "ab")
+    assert not failing(arbitrate(*sides).native)
+
+
+def test_gradients_that_are_accumulated_in_another_dtype_fail():
+    key = Key(1, None, "grad", "m.weight")
+    (row,) = arbitrate(narrow("a", key=key), narrow("b", key=key, dtype="float32")).native
+    assert (row.status, row.problem) == ("diverged", "dtype") and "bfloat16 on A, float32 on B" in row.detail
