@@ -19,7 +19,7 @@ from alignment.result import Row
 Pair = tuple[Tensor, Tensor]
 Names = tuple[str, str]
 
-_HIDDEN = 16  # a tensor that fails anyway is described by its rest, if that is this many times worse
+_HIDDEN = 4  # a tensor that fails anyway is described by its rest, if that is this many times worse
 
 
 def distances(pairs: Sequence[Pair]) -> Iterator[Distance | None]:
