@@ -39,9 +39,9 @@ def _drop_opaque(a: Input, b: Input) -> Iterator[LeftOut]:
             if isinstance(one, Opaque) and isinstance(other, Opaque) and _same(one, other):
                 equal.append(f"{entry.name} ({entry.what})")
                 continue
-            why = "the sides are not known to agree on it" if one and other else "only this side has it"
+            why = "It may differ between the sides" if one and other else "Only this side has it"
             yield LeftOut(
-                f"{side.path}: {entry.name} is {entry.what}, which cannot be compared as numbers, and {why}."
+                f"{side.path}: {entry.name} cannot be compared as numbers: it is {entry.what}. {why}."
                 f" To leave it out, pass {ignore_flag(entry.name)}",
                 True,
             )

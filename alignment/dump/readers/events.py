@@ -95,5 +95,5 @@ def read(path: Path, options: ReadOptions) -> Series:
     except (AttributeError, IndexError, KeyError, TypeError, struct.error):
         raise AlignError(f"{path}: holds a record that is not a TensorBoard event") from None
     if others:  # trainers write each of their hundreds of settings as a text
-        series.other_fields.append(f"{len(others):,} that are texts, histograms or images")
+        series.other_fields.append(f"texts, histograms and images ({len(others):,})")
     return series

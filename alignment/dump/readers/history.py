@@ -117,11 +117,11 @@ def _blank_steps(files: list[Series], columns: dict[str, Column]) -> dict[str, n
 
 
 def _unused(root: Path, files: list[Series]) -> Iterator[LeftOut]:
+    if fields := dict.fromkeys(name for series in files for name in series.other_fields if name):
+        yield LeftOut(f"{root}: fields that are not a loss, a norm or the learning rate: {', '.join(fields)}", False)
+    if ignored := dict.fromkeys(name for series in files for name in series.ignored):
+        yield LeftOut(f"{root}: ignored as asked: {', '.join(ignored)}", False)
     for series in files:
-        if fields := list(dict.fromkeys(filter(None, series.other_fields))):
-            yield LeftOut(f"{series.path}: fields that are no loss or norm: {', '.join(fields)}", False)
-        if series.ignored:
-            yield LeftOut(f"{series.path}: ignored as asked: {', '.join(dict.fromkeys(series.ignored))}", False)
         for key, doubt in series.doubts.items():
             yield LeftOut(f"{series.path}: {doubt}. To leave it out, pass {ignore_flag(series.term_of(key))}", True)
 

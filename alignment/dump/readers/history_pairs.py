@@ -11,6 +11,7 @@ from alignment.dump.readers.series import Column
 from alignment.dump.readers.terms import LOSS, LR, is_loss, is_occasional
 from alignment.errors import AlignError
 
+_OF_ONE_TRAINER = {"Megatron log", "PaddleFormers log", "trainer_state.json", "golden values"}
 _FEW_ULPS = 4 * 2.0**-23  # of float32, relative
 
 
@@ -132,15 +133,29 @@ def _agree(a: Column, b: Column, shift: int = 0) -> bool:
         return bool((np.isfinite(a.values) & (np.abs(a.values - b.values) <= slack)).all())
 
 
+def _one_step_apart(a: Column, b: Column, interval: int) -> bool:
+    """Whether one schedule could give both, if they were read one step apart."""
+    if len(a.steps) == 1:
+        return True
+    if interval == 1:
+        return _agree(a, b, 1) or _agree(b, a, 1)
+    slopes = np.abs(np.diff(a.values, prepend=0, append=a.values[-1])) / interval
+    slack = 2 * np.maximum(slopes[:-1], slopes[1:]) + (a.resolution + b.resolution) / 2
+    return bool((np.abs(a.values - b.values) <= slack).all())
+
+
 def _settle_learning_rate(a: History, b: History) -> None:
     """Some trainers log the rate that a step used, and some the rate that the next step will use."""
     if LR not in a.columns or LR not in b.columns or _agree(one := a.columns[LR], other := b.columns[LR]):
         return
-    if a.formats == b.formats or not np.isfinite([*one.values, *other.values]).all():
+    finite = np.isfinite(one.values).all() and np.isfinite(other.values).all()
+    if not finite or (a.formats == b.formats and a.formats <= _OF_ONE_TRAINER):
         return
-    if a.interval > 1 or b.interval > 1 or _agree(one, other, 1) or _agree(other, one, 1):
+    if _one_step_apart(one, other, max(a.interval, b.interval)):
         del a.columns[LR], b.columns[LR]
-        a.left_out.append(LeftOut("the learning rate: one of these formats may log that of the next step", False))
+        doubtful = a.formats == b.formats or len(one.steps) == 1
+        text = "the learning rates differ, but one side may log the rate of the next step"
+        a.left_out.append(LeftOut(text + f". If it does, pass {ignore_flag(LR)}" * doubtful, doubtful))
 
 
 def set_aside_printed(a: History, b: History, *, other_evidence: bool) -> None:

@@ -166,6 +166,9 @@ class _Folder:
                 found.leave_out(file, doubt)
             else:
                 self._set_aside(file, "logs without a loss")
+        for name, file in list(found.unknown.items()):
+            if logs and other_files.repeats_the_log(file):
+                self._set_aside(found.unknown.pop(name), "other records of the losses that were read")
         found.left_out += [LeftOut(f"{path}: {why}: {', '.join(each)}", False) for why, each in self._harmless.items()]
 
     def _is_ignored(self, file: Path) -> bool:
@@ -218,7 +221,7 @@ class _Folder:
             found.leave_out(file, "is empty or damaged: it holds no loss")
         elif other_files.is_log(file) or other_files.crash_in(tail):
             self._quiet_logs[file] = tail
-        elif file.name == "trainer_state.json" or "tfevents" in file.name:
+        elif file.name == "trainer_state.json":
             self._set_aside(file, "logs without a loss")
         else:
             found.unknown[name.as_posix()] = file

@@ -9,13 +9,17 @@ from alignment.dump.readers.text import NUMBER, natural_order, text_head_of
 from alignment.errors import AlignError
 
 _SETTINGS = re.compile(
-    r"(.*[._-])?(config|configuration|args|arguments)(_[\w-]+)?\.(json|bin|txt)|(tokenizer|vocab|merges|spiece)([._-].*)?"
-    r"|(special_tokens_map|added_tokens|chat_template|all_results|train_results|job|wandb-metadata)\.json"
-    r"|.*\.index\.json|rng_state(_\d+)?\.pth|(readme|licen[cs]e|notice|notes|requirements)([._-].*)?"
-    r"|latest(_checkpointed_iteration\.txt)?|checkpoint_done|saved_signal_\d+|thumbs\.db|desktop\.ini"
-    r"|.*\.(md|rst|py|pyc|ipynb|sh|sbatch|slurm|yaml|yml|toml|ini|cfg|jinja|tiktoken|lock|pid|html|pdf|png|jpe?g|svg)",
+    r"(.*[._-])?(config|configuration|args|arguments)(_[\w-]+)?\.(json|bin|txt)|rng_state(_\d+)?\.pth"
+    r"|(tokenizer|vocab|merges|spiece|sentencepiece\.bpe)\.(json|txt|model|bpe)|.*\.index\.json"
+    r"|(special_tokens_map|added_tokens|chat_template|job|wandb-metadata)\.json"
+    r"|(readme|licen[cs]e|notice|notes|requirements)(\.txt)?|thumbs\.db|desktop\.ini"
+    r"|latest(_checkpointed_iteration\.txt)?|checkpoint_done|saved_signal_\d+"
+    r"|(?!.*(loss|metric|result)).*\.(yaml|yml|toml|ini|cfg)"
+    r"|.*\.(md|rst|py|pyc|ipynb|sh|sbatch|slurm|jinja|tiktoken|lock|pid|html|pdf|png|jpe?g|svg)",
     re.IGNORECASE,
 )
+_REPEATS_THE_LOG = re.compile(r"(all|train|eval)_results\.json|vdlrecords\..*")
+_ATTEMPT = re.compile(r"(?:attempt|run|try|job)[_-]?(\d+)|v(\d+)-.*")
 _LOG = re.compile(
     r"(worker|backup_env|end)log\..+|.*\.(log|out|err)(\.\d+)?|std(out|err)(\.txt)?|.*log(s|_.*)?\.txt", re.I
 )
@@ -51,7 +55,16 @@ def is_settings(file: Path) -> bool:
 
 
 def is_log(file: Path) -> bool:
-    return bool(_LOG.fullmatch(file.name))
+    return bool(_LOG.fullmatch(file.name) or "tfevents" in file.name) and not _REPEATS_THE_LOG.fullmatch(file.name)
+
+
+def repeats_the_log(file: Path) -> bool:
+    """A trainer's summary or VisualDL's records. Beside losses that were read, these add nothing."""
+    return bool(_REPEATS_THE_LOG.fullmatch(file.name)) and not re.search(r":\s*(NaN|-?Infinity)", text_head_of(file))
+
+
+def _attempt(file: Path) -> list[int]:
+    return [int(match[1] or match[2]) for part in file.parent.parts if (match := _ATTEMPT.fullmatch(part))]
 
 
 def crash_in(tail: str) -> str | None:
@@ -69,10 +82,12 @@ def doubt_about_log(file: Path, tail: str, read: list[Path]) -> str | None:
     lines = [line for line in text_head_of(file)[:4096].splitlines() if line.strip()]
     if _A_LOSS.search(tail) or sum(bool(_ONLY_NUMBERS.match(line)) for line in lines) > len(lines) / 2:
         return "it holds numbers in a form that align does not read"
-    if _OF_A_RANK.search(file.name) or not read:
+    if not read:
         return None
     siblings = [other for other in read if re.sub(r"\d+", "", other.name) == re.sub(r"\d+", "", file.name)]
     numbered_later = siblings and natural_order(file) > max(map(natural_order, siblings))
-    if numbered_later or file.stat().st_mtime > max(other.stat().st_mtime for other in read) + _LATER_SECONDS:
-        return "it has no loss, and seems to be from a later attempt than the files that do"
+    written_later = file.stat().st_mtime > max(other.stat().st_mtime for other in read) + _LATER_SECONDS
+    later = (numbered_later or written_later) and not _OF_A_RANK.search(file.name)
+    if later or _attempt(file) > max(map(_attempt, read)):
+        return "it has no loss, and seems to be from a later attempt than the files that have"
     return None

@@ -113,7 +113,7 @@ class _Walk:
         elif (numbers := _numbers([value])) is not None:
             yield Tensor.of(array_key(name), numbers.reshape(()), native=name)
         else:
-            yield self._opaque(name, "text" if isinstance(value, str) else "not a number", value)
+            yield self._opaque(name, "text" if isinstance(value, str) else _describe_type(value), value)
 
     def _items(self, value: dict[Any, Any] | list[Any] | tuple[Any, ...]) -> list[tuple[Any, Any]]:
         if not isinstance(value, dict):
@@ -179,6 +179,10 @@ class _Walk:
             return True
         state.update(b"[%d" % len(value))
         return all(self._describe(item, state, depth + 1) for item in value)
+
+
+def _describe_type(value: Any) -> str:
+    return "None" if value is None else getattr(value, "origin", f"of the type {type(value).__name__}")
 
 
 def _numbers(values: list[Any] | tuple[Any, ...]) -> np.ndarray | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from alignment.files import encoding_of, strip_colour
@@ -67,10 +67,16 @@ def lines_of(path: Path) -> Iterator[str]:
             yield last
 
 
-def marked_lines(block: bytes, marks: Sequence[re.Pattern[bytes]]) -> list[tuple[int, int]]:
-    """Where each line with a mark starts and ends. A mark matches up to the end of its line."""
-    ends = sorted({match.end() for mark in marks for match in mark.finditer(block)})
-    return [(block.rfind(b"\n", 0, end) + 1, end + 1) for end in ends]
+def marked_lines(block: bytes, marks: Mapping[bytes, re.Pattern[bytes]]) -> list[tuple[int, int]]:
+    """Where each line with a mark starts and ends. A mark is a word, and a pattern for the whole rest of its line."""
+    ends = set()
+    for word, rest in marks.items():
+        at = 0
+        while (at := block.find(word, at)) >= 0:
+            at += len(word)
+            if match := rest.match(block, at):
+                ends.add(at := match.end())
+    return [(block.rfind(b"\n", 0, end) + 1, end + 1) for end in sorted(ends)]
 
 
 def line_number(path: Path, position: int) -> int:

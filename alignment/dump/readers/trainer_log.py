@@ -19,13 +19,13 @@ from alignment.errors import AlignError
 MEGATRON, PADDLEFORMERS, SWIFT = "Megatron log", "PaddleFormers log", "ms-swift log"
 EIGHT_DECIMALS = 1e-8
 
-# Most lines of a log are of no interest. Each mark starts with a fixed word, which the search skips to quickly.
-_MARKS = (
-    re.compile(rb"_loss[:\x1b].*"),
-    re.compile(rb"iteration(?:['\"\x1b]|[ \t\xc2\xa0]+[0-9\x1b]).*"),
-    re.compile(rb"global_step['\"/:\x1b].*"),
-    re.compile(rb"Total optimization steps.*"),
-)
+# Most lines of a log are of no interest, and only those with one of these words are decoded.
+_MARKS = {
+    b"_loss": re.compile(rb"[:\x1b].*"),
+    b"iteration": re.compile(rb"(?:['\"\x1b]|[ \t\xc2\xa0]+[0-9\x1b]).*"),
+    b"global_step": re.compile(rb"['\"/:\x1b].*"),
+    b"Total optimization steps": re.compile(rb".*"),
+}
 _TAIL_BYTES = 1 << 16
 
 _ITERATION = re.compile(r"iteration\s+(\d+)\s*/\s*(\d+)\s*\|")
@@ -33,8 +33,7 @@ _VALIDATION = re.compile(r"validation loss at iteration (\d+)(?: on (validation|
 _NAN_COUNT = "number of nan iterations"
 _DICT = re.compile(r"""\{\s*['"][^{}]*\}?""")
 _DICT_ITEM = re.compile(r"""['"]([^'"]+)['"]\s*:\s*(['"]?)([^,'"}]*)""")
-_LIST_ITEM = re.compile(r"(?:^|,\s+|\s-\s+|\s{2,}|\]:?\s*)([A-Za-z][\w/. ]{0,80}?):\s+([^\s,]*)(?=,|\s*$|\s*\[)")
-_GLOBAL_STEP = re.compile(r"(?<![\w'\"])global_step:\s+\d")
+_PREFIX = re.compile(r".*(?: - |\]|:\s|\s\s)\s*")  # a logger's or a launcher's, before the first key
 _PLANNED = re.compile(r"Total optimization steps\s*=\s*([\d,]+)")
 _NUMBER = re.compile(NUMBER, re.ASCII)
 
@@ -82,8 +81,8 @@ class Log:
             return True
         if "{" in line and any([self._swift(text) for text in _DICT.findall(line)]):  # noqa: C419 - each is read
             return True
-        if _GLOBAL_STEP.search(line) or (self.series.format == PADDLEFORMERS and "eval_loss:" in line):
-            return self._paddleformers(line) or found
+        if "global_step: " in line or (self.series.format == PADDLEFORMERS and "eval_loss:" in line):
+            return ("loss" in line and self._paddleformers(line)) or found
         if match := _VALIDATION.search(line):
             self._validation(as_step(match[1]), match[2], line[match.end() :])
         elif match := _PLANNED.search(line):
@@ -168,24 +167,25 @@ class Log:
 
     def _paddleformers(self, line: str) -> bool:
         """`loss: 9.12345678, learning_rate: 1e-06, global_step: 3, ...`. An evaluation names no step."""
-        items = _LIST_ITEM.findall(line.rstrip())
-        if not any("loss" in key for key, _ in items):
-            if "loss" in line:
-                raise BadRecord("the record is truncated or garbled")
-            return False
-        series = self.series
-        series.format = PADDLEFORMERS
-        steps = [printed for key, printed in items if key == "global_step"]
-        if len(steps) != len(_GLOBAL_STEP.findall(line)) or len(set(steps)) > 1:
+        series, steps, items = self.series, set(), []
+        for field in line.split(", "):
+            key, _, printed = field.rpartition(": ")
+            if "]" in key or ":" in key or "  " in key or " - " in key:
+                key = _PREFIX.sub("", key, 1)
+            if key == "global_step":
+                steps.add(printed.strip())
+            elif series.wants(key):
+                items.append((key, printed))
+        if len(steps) > 1 or (not steps and "global_step: " in line):
             raise BadRecord("the record is truncated or garbled")
-        if not line.endswith("\n") and term_of(items[-1][0]):
-            raise BadRecord(f"truncated: it ends inside {items[-1][0]}, or lacks its last line end")
-        self._step = as_step(steps[0]) if steps else self._step
+        if not line.endswith("\n") and term_of(key):
+            raise BadRecord(f"truncated: it ends inside {key}, or lacks its last line end")
+        series.format = PADDLEFORMERS
+        self._step = as_step(steps.pop()) if steps else self._step
         for key, printed in items:
-            if key != "global_step" and series.wants(key):
-                value = as_number(printed)
-                series.add(self._step, key, value, significant(value, 4) if term_of(key) == LR else EIGHT_DECIMALS)
-        return True
+            value = as_number(printed)
+            series.add(self._step, key, value, significant(value, 4) if term_of(key) == LR else EIGHT_DECIMALS)
+        return bool(items)
 
 
 def _starts_a_term(text: str) -> bool:
