@@ -1,11 +1,103 @@
 import hashlib
 import json
+import re
+import shlex
+import struct
 
+import google_crc32c
 import numpy as np
 import pytest
 
 from alignment.dump.keys import Key
 from alignment.dump.writer import DumpWriter, Label
+
+
+def _json_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def _rounded(record, digits):
+    return {key: round(value, digits) for key, value in record.items()}
+
+
+def _megatron_name(key):
+    return {"loss": "lm loss", "mtp_1_loss": "mtp_1 loss"}.get(key, key.replace("_", " "))
+
+
+def _megatron_line(step, planned, record):
+    fields = "".join(f" {_megatron_name(key)}: {value:.6E} |" for key, value in record.items())
+    return f" iteration {step:8d}/{planned:8d} | elapsed time per iteration (ms): 81.5 |{fields} loss scale: 1.0 |\n"
+
+
+def _paddleformers_line(step, record):
+    names = {"grad_norm": "global_norm", "mtp_1_loss": "mtp_1 loss"}
+    first, *rest = (f"{names.get(key, key)}: {value}" for key, value in _rounded(record, 8).items())
+    fields = ", ".join([first, f"global_step: {step}", *rest, "progress_or_epoch: 0.25"])
+    return f"\x1b[32m[2026-01-02 03:04:05,678] [    INFO]\x1b[0m - {fields}\x1b[0m\n"
+
+
+def _golden(records, planned):
+    about = {"start_step": 1, "end_step": planned, "step_interval": max(np.diff([0, *records]).tolist())}
+    names = {key: _megatron_name(key).replace("grad norm", "grad-norm") for key in next(iter(records.values()))}
+    values = {key: {step: round(record[key], 5) for step, record in records.items()} for key in names}
+    return json.dumps({name: about | {"values": values[key]} for key, name in names.items()})
+
+
+def _loss_json(records, planned):
+    events = [{"step": step} | record for step, record in records.items()]
+    about = {"schema": "glm52-machine-loss/v1", "stage": "training_callback_complete", "events": events}
+    return json.dumps(about | {"steps": list(records), "losses": [event["loss"] for event in events]}, indent=2)
+
+
+def _csv(records, planned):
+    rows = [["step", *next(iter(records.values()))], *([step, *record.values()] for step, record in records.items())]
+    return "".join(",".join(map(str, row)) + "\n" for row in rows)
+
+
+def _event_file(records, planned):
+    def field(number, data):
+        return bytes([number << 3 | 2, len(data)]) + data
+
+    def checked(data):
+        crc = google_crc32c.value(data)
+        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+    events = [field(3, b"brain.Event:2")] + [
+        bytes([16, step]) + field(5, field(1, field(1, f"train/{key}".encode()) + b"\x15" + struct.pack("<f", value)))
+        for step, record in records.items()
+        for key, value in record.items()
+    ]
+    return b"".join(checked(struct.pack("<Q", len(event))) + checked(event) for event in events)
+
+
+WRITERS = {
+    "raw": lambda records, last: _json_lines({"step": n} | each for n, each in records.items()),
+    "loss.json": _loss_json,
+    "swift": lambda records, last: _json_lines(
+        _rounded(r, 8) | {"iteration": f"{n}/{last}"} for n, r in records.items()
+    ),
+    "old swift": lambda records, last: _json_lines(_rounded(r, 8) | {"global_step": n} for n, r in records.items()),
+    "swift console": lambda records, last: "".join(
+        f"Train:  50%|###| 1/2\r{_rounded(r, 8) | {'global_step/max_steps': f'{n}/{last}'}}\n"
+        for n, r in records.items()
+    ),
+    "megatron": lambda records, last: "".join(_megatron_line(n, last, each) for n, each in records.items()),
+    "paddleformers": lambda records, last: (
+        f"[    INFO] -   Total optimization steps = {last:,}\n"
+        + "".join(_paddleformers_line(n, each) for n, each in records.items())
+    ),
+    "trainer_state": lambda records, last: json.dumps(
+        {"log_history": [_rounded(each, 4) | {"step": n} for n, each in records.items()], "max_steps": last}, indent=2
+    ),
+    "golden": _golden,
+    "csv": _csv,
+    "events": _event_file,
+}
+
+
+def pytest_generate_tests(metafunc):
+    if "log_kind" in metafunc.fixturenames:
+        metafunc.parametrize("log_kind", WRITERS)
 
 
 class Files:
@@ -66,6 +158,11 @@ class Files:
         entry = {"start_step": 1, "end_step": planned, "step_interval": 1, "values": values}
         return json.dumps({"lm loss": entry, "iteration-time": {"values": {"1": 7.5}}}, indent=4)
 
+    def log(self, kind, name, records, planned=None):
+        """A file of `kind` with more than one term. `records` has, for each step, numbers by their usual names."""
+        records = records if isinstance(records, dict) else dict(enumerate(records, 1))
+        return self.write(name, WRITERS[kind](records, planned or max(records)))
+
     def arrays(self, name, **arrays):
         np.savez(self.path(name), **arrays)
         return self.path(name)
@@ -104,6 +201,13 @@ def files(tmp_path):
 
 
 @pytest.fixture
+def records():
+    """Three steps of a run with MTP."""
+    rows = [(10.933931, 11.204518, 3.1234567), (9.4213457, 10.871234, 2.7654321), (8.0123453, 9.912345, 1.9182736)]
+    return [dict(zip(("loss", "mtp_1_loss", "grad_norm"), np.float32(row).tolist(), strict=True)) for row in rows]
+
+
+@pytest.fixture
 def diff(cli):
     """`align diff --json`, whose record also gets the exit `status` and its notes as one text."""
 
@@ -123,5 +227,24 @@ def refusal(diff):
         result = diff(*words)
         assert (result["status"], result["verdict"]) == (2, "error")
         return result["error"]
+
+    return call
+
+
+@pytest.fixture
+def follow(diff):
+    """The result once each piece of advice in the refusals has been followed, word for word."""
+
+    def call(*words):
+        assert (result := diff(*words))["status"] == 2
+        for _ in range(3):
+            advice = re.findall(
+                r"pass ((?:--[a-z0-9-]+(?:[ =](?:'[^']*'|\d+|(?<=ignore[ =])\S+))? ?)+)", result["error"]
+            )
+            assert advice, result["error"]
+            words += tuple(word for each in advice for word in shlex.split(each))
+            if (result := diff(*words))["status"] != 2:
+                break
+        return result
 
     return call

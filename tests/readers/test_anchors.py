@@ -136,3 +136,14 @@ def test_a_copied_log_counts_once_and_two_runs_are_refused(files, diff, refusal)
     assert "it ends at step 4" in refusal(a, a, "--steps", 8)
     files.write("b/attempt_1/0/stdout.log", files.anchors(LOSSES[:2]))
     assert "different anchors of rank 0" in refusal(a, b)
+
+
+@pytest.mark.parametrize("shape", ["1, 0", "0, 512", "0", ""])
+def test_an_empty_shape_proves_nothing(files, refusal, shape):
+    text = files.anchors(LOSSES).replace("1, 6", shape)
+    assert "empty shape" in refusal(files.write("a", text), files.write("b", text))
+
+
+def test_a_nan_in_a_loss_that_only_one_side_prints(files, refusal):
+    a, b = files.write("a", files.anchors([float("nan"), 4.7])), files.write("b", files.anchors([4.7]))
+    assert "NaN or Inf" in refusal(a, b, "--order-a", "mtp,main")

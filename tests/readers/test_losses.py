@@ -101,6 +101,9 @@ def test_a_rounded_history_is_not_taken_for_raw_losses(files, diff):
     [
         ({"schema": "glm52-machine-loss/v2"}, "schema"),
         ({"stage": "step_end"}, "before training was complete"),
+        ({"stage": "not_complete"}, "its stage is"),
+        ({"stage": "warmup_complete"}, "its stage is"),
+        ({"stage": None}, "its stage is"),
         ({"owning_cli_exit_code": 137}, "exit status 137"),
         ({"steps": [1, 2]}, "lists of one length"),
         ({"steps": [0, 1, 2]}, "a step is a whole number from 1"),

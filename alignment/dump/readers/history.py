@@ -129,6 +129,8 @@ def _unused(root: Path, files: list[Series]) -> Iterator[LeftOut]:
 def _unfinished(root: Path, parts: list[tuple[Series, Column]], options: ReadOptions) -> Iterator[LeftOut]:
     """Attempts that stopped early, for which a longer attempt must not cover. One that was resumed is fine."""
     spans = [(series, int(column.steps.min()), int(column.steps.max()), column) for series, column in parts]
+    if not spans:
+        return
     longest, _, last, _ = max(spans, key=lambda span: span[2])
     for series, start, end, column in spans:
         stop = int(column.steps[-1])

@@ -100,7 +100,7 @@ def _pair_whole(a: Input, b: Input, content: str, options: ReadOptions) -> tuple
 def _array_dump(side: Input, options: ReadOptions, *, alone: bool) -> Dump:
     tensors = {entry.key: entry for entry in side.arrays.values() if isinstance(entry, Tensor)}
     dump = Dump(side.path, tensors, side.array_format, {"evidence": "tensors", "notes": []})
-    if alone and tensors:
+    if alone and tensors and not options.ignore:  # otherwise --steps is about the logs beside them
         require_steps(dump, options.steps)
     return dump
 
