@@ -7,7 +7,8 @@ from typing import get_args
 
 from alignment.compare.coverage import row_gaps, scalar_notes, stand_ins, training_gaps
 from alignment.compare.judge import judge, side_names
-from alignment.compare.limits import precision_of, shared_precision
+from alignment.compare.limits import limit_between, precision_of, shared_precision
+from alignment.compare.long_series import shorten
 from alignment.compare.policy import BitWaiver, Policy
 from alignment.compare.step_size import hidden_settings
 from alignment.compare.values import Names
@@ -27,10 +28,12 @@ def diff_dumps(
     `limit` replaces the default limit of every floating-point dtype. `waivers` maps patterns of names to the reason
     why those tensors need only agree within the limit under the bitwise gate.
     """
-    names = side_names(a, b)
+    asked = None if limit is None else lambda *_: limit
+    shortened = shorten(a, b, asked or limit_between(a, b))
+    a, b, names = shortened.a, shortened.b, side_names(a, b)
     entries = [BitWaiver(name=name, reason=reason) for name, reason in (waivers or {}).items()]
     policy = Policy(gate, entries if gate == "bitwise" else ())
-    rows = policy.apply(judge(a, b, None if limit is None else lambda *_: limit))
+    rows = policy.apply(judge(a, b, asked))
     doubts = [_printable(doubt) for doubt in _doubts(a, b, rows, names, limit)]
     diverged = any(row.status == "diverged" for row in rows)
     explain = diverged or (gate == "bitwise" and not doubts)
@@ -49,6 +52,7 @@ def diff_dumps(
     result.notes = list(dict.fromkeys(map(_printable, notes)))
     gaps = [*training_gaps(a), *row_gaps(rows), *_limit_gaps(a, result)] if result.passed else []
     result.untested = [_printable(gap) for gap in (*stand_ins(result.sides), *gaps)]
+    shortened.complete(result, [entry.name for entry in policy.waivers])
     return result
 
 

@@ -236,7 +236,8 @@ def follow(diff):
     """The result once each piece of advice in the refusals has been followed, word for word."""
 
     def call(*words):
-        assert (result := diff(*words))["status"] == 2
+        result = diff(*words)
+        assert result["status"] == 2
         for _ in range(3):
             advice = re.findall(
                 r"pass ((?:--[a-z0-9-]+(?:[ =](?:'[^']*'|\d+|(?<=ignore[ =])\S+))? ?)+)", result["error"]

@@ -194,7 +194,8 @@ TORCH_SCRIPT = """
 import numpy, torch
 from torch.utils.tensorboard import SummaryWriter
 x = torch.arange(48.0).reshape(6, 8)
-state = {"t": x.T, "part": x[1:5:2, 2:7], "p": torch.nn.Parameter(x), "bf16": x.bfloat16(), "f8": x.to(torch.float8_e5m2)}
+state = {"t": x.T, "part": x[1:5:2, 2:7], "p": torch.nn.Parameter(x), "bf16": x.bfloat16()}
+state["f8"] = x.to(torch.float8_e5m2)
 torch.save({"model": state}, "new")
 torch.save({"model": {k: v.float() for k, v in state.items()}}, "old", _use_new_zipfile_serialization=False)
 numpy.savez("expected", **{f"model/{k}": v.detach().float().numpy() for k, v in state.items()})

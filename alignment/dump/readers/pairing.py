@@ -152,7 +152,7 @@ def _joined(side: Input, parts: list[Dump], options: ReadOptions) -> Dump:
         dump.tensors = dict(sorted(tensors, key=lambda item: (item[0].step, PHASES.index(item[0].phase))))
         if len(dump.tensors) < len(tensors):
             raise AlignError(f"{side.path}: its formats use the same names; name the files to compare")
-        dump.format = ", ".join(part.format for part in parts)
+        dump.format = dump.format if side.run else ", ".join(part.format for part in parts)
         used = [part.info["evidence"] for part in parts if part.tensors]
         dump.info["evidence"] = max(used, key=_EVIDENCE.index, default="tensors")
         dump.info["notes"] = [note for part in parts for note in part.info["notes"]]
