@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from alignment.compare.updates import learning_rate, start_of, stored_dtype, weight_rounding
+from alignment.compare.updates import learning_rate, setting_of, start_of, stored_dtype, weight_rounding
 from alignment.compare.values import Names, both
 from alignment.dump.dtypes import is_float, roundoff
 from alignment.dump.keys import Key
@@ -39,11 +39,6 @@ def is_too_small(dump: Dump, end: Tensor) -> bool:
     before, after = (each.read(slab)[moving].astype(np.float64) for each in (start, end))
     hidden = weight_rounding(stored_dtype(start, end)) * np.linalg.norm(before)
     return bool(hidden > MOST_HIDDEN * np.linalg.norm(after - before))
-
-
-def setting_of(dump: Dump, name: str) -> float | None:
-    value = dump.settings.get("optimizer", {}).get(name)
-    return float(value) if isinstance(value, int | float) else None
 
 
 def hides_decay(dump: Dump, decay: float) -> bool:

@@ -51,6 +51,17 @@ def learning_rate(dump: Dump, step: int) -> float | None:
     return float(recorded.read().item()) if recorded and recorded.size == 1 and recorded.has_values else None
 
 
+def setting_of(dump: Dump, name: str) -> float | None:
+    value = dump.settings.get("optimizer", {}).get(name)
+    return float(value) if isinstance(value, int | float) else None
+
+
+def _scalar_rounding(dump: Dump) -> float:
+    """What float32 scalars do to a step. Adam divides by 1 - beta, which magnifies the rounding of a beta near 1."""
+    betas = [beta for name in ("adam_beta1", "adam_beta2") if (beta := setting_of(dump, name)) and 0 < beta < 1]
+    return 2 * roundoff("float32") / (1 - max(betas, default=0.9))
+
+
 def has_float32_scalars(dump: Dump) -> bool:
     """Whether the optimizer rounds its rate, betas and decay to float32 even in a lifted run."""
     return dump.settings.get("optimizer", {}).get("scalar_dtype") == "float32"
@@ -86,6 +97,8 @@ class Updates:
         if not self._isolated and is_float(narrow := self._dtypes.get(key.name, first.dtype)):
             # The model's own rounding reaches every element of the step through the clip factor.
             limit = max(limit, self._limit(*[Tensor(key, narrow, (), [])] * 2))
+        if ends[0].dtype != "float64" or any(map(has_float32_scalars, self._dumps)):
+            limit += min(map(_scalar_rounding, self._dumps))
         history = [] if self._isolated else self._history(key)
         excess = self._excess((first, second), ends, history)
         if excess is None:
@@ -94,8 +107,7 @@ class Updates:
             over / scale if scale else math.inf if over else 0.0
             for over, scale in ((excess.norm, excess.change_norm), (excess.peak, excess.change_peak))
         )
-        exact_scalars = ends[0].dtype != "float64" or not any(map(has_float32_scalars, self._dumps))
-        if not (exact_scalars and (self._isolated or len(history) == key.step)):
+        if not self._isolated and len(history) < key.step:
             # Gradients that were not captured may have turned single elements around, but only a few.
             if row.status == "diverged" and excess.peak > row.limit * excess.weight_peak:
                 return row

@@ -10,9 +10,9 @@ amp_master_grad: false
 max_steps: 3
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 2
-learning_rate: 0.01
+learning_rate: 1.0e-4
 lr_scheduler_type: constant
 weight_decay: 0.0
 max_grad_norm: 0.0
-adam_epsilon: 0.0001
+adam_epsilon: 1.0e-8
 adam_beta2: 0.95  # ms-swift's default. Without this line it is 0.999

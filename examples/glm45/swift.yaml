@@ -20,11 +20,11 @@ fp16: false
 train_iters: 3
 micro_batch_size: 1
 global_batch_size: 2
-lr: 0.01
+lr: 1.0e-4
 lr_decay_style: constant
 weight_decay: 0.0
 clip_grad: 0.0
-adam_eps: 0.0001
+adam_eps: 1.0e-8
 moe_aux_loss_coeff: 0.0
 megatron_extra_kwargs: {moe_router_bias_update_rate: 0.0}
 cross_entropy_loss_fusion: false  # it rounds the gradient to bf16, even in float32

@@ -139,3 +139,11 @@ def test_unequal_gradient_or_master_dtypes_fail_by_name(train, kind, ours, their
     b = change(train("b", dtype="bfloat16", steps=1), Key(1, None, kind, WEIGHT), np.asarray, theirs)
     result = diff_dumps(train("a", dtype="bfloat16", steps=1), b)
     assert (result.exit_status, result.findings[0].cause) == (1, f"dtype: {ours} on a, {theirs} on b")
+
+
+def test_a_beta_near_one_magnifies_its_own_rounding_and_no_other_fault(train):
+    a, b = (train(side, lr=1e-2, beta2=0.9999) for side in "ab")
+    key = Key(3, None, "updated", WEIGHT)
+    before = b.tensors[key._replace(step=2)].read()
+    assert diff_dumps(a, change(b, key, lambda after: before + (after - before) * (1 + 3e-4))).passed
+    assert not diff_dumps(a, change(b, key, lambda after: before + (after - before) * 1.01)).passed
