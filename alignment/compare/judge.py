@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 from alignment.compare.cancellation import excuse_zero_gradients
 from alignment.compare.limits import Limit, limit_between, shared_precision
-from alignment.compare.updates import Updates
+from alignment.compare.loose_biases import excuse_loose_biases
+from alignment.compare.updates import Updates, as_held_by
 from alignment.compare.values import Names, Pair, both, distances, failed, judge_values, one_algorithm
 from alignment.dump.dtypes import is_float
 from alignment.dump.keys import PARAMETER_KINDS, PHASES, SUMMARY_KINDS, Key
@@ -23,12 +22,10 @@ def judge(reference: Dump, other: Dump, limit: Limit | None = None) -> list[Row]
     pairs = [(a, other.tensors[key]) for key, a in reference.tensors.items() if key in other.tensors]
     rows = _judge_pairs(pairs, limit, names, shared_precision(reference, other))
     updates = Updates(reference, other, limit)
-    for a, b in pairs:
-        row = rows[a.key]
-        if a.key.kind == "updated" and row.limit and row.error and not (row.problem or math.isinf(row.below)):
-            rows[a.key] = updates.judge(row) if a.shape == b.shape else row
+    rows |= {key: updates.judge(row) for key, row in rows.items() if key.kind == "updated"}
     rows |= {row.key: row for row in excuse_zero_gradients(reference, other, rows)}
-    _judge_copies(pairs, rows, limit, names)
+    rows |= {row.key: row for row in excuse_loose_biases(reference, other, rows, names)}
+    _judge_copies((reference, other), pairs, rows, limit, names)
     check_digests(*(tensor for a, b in pairs if _may_be_corrupted(rows[a.key], a, b) for tensor in (a, b)))
     return [
         rows.get(key) or Row(key, "missing", detail=f"only on {names[key not in reference.tensors]}")
@@ -112,7 +109,9 @@ def _dtypes_must_match(a: Tensor, b: Tensor, precision: str) -> bool:
     return not {a.dtype, b.dtype} <= allowed
 
 
-def _judge_copies(pairs: list[Pair], rows: dict[Key, Row], limit: Limit, names: Names) -> None:
+def _judge_copies(
+    dumps: tuple[Dump, Dump], pairs: list[Pair], rows: dict[Key, Row], limit: Limit, names: Names
+) -> None:
     """Lower the row of each tensor that ranks of one side should hold alike, and do not."""
     copies = [
         (pair, side, (tensor.part(used), tensor.part(copy)))
@@ -123,6 +122,9 @@ def _judge_copies(pairs: list[Pair], rows: dict[Key, Row], limit: Limit, names: 
     for (pair, side, parts), distance in zip(copies, distances([parts for *_, parts in copies]), strict=True):
         first, second = (f"rank {part.pieces[0].rank}" for part in parts)
         found = judge_values(*parts, distance, _bound(*pair, limit), (first, second))
+        if found.key.kind == "updated" and found.error:
+            ranks = (as_held_by(part, dumps[names.index(side)]) for part in parts)
+            found = Updates(next(ranks), next(ranks), limit).judge(found)
         row = rows[found.key]
         if found.status == "bitwise" or (found.status == "rounding" and _same_copies(*pair)):
             continue

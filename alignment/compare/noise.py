@@ -169,9 +169,8 @@ def _judge_update(row: Row, a: Measured, b: Measured, apart: float) -> Row:
     """Optimizers that both keep narrow moments have noise of their own. `apart` is what the truths' row reports."""
     if row.status != "diverged":
         return row
-    noise = min(
-        Updates(side.truth, side.native, default_limit).judge(Row(row.key, "rounding")).error for side in (a, b)
-    )
+    own = [Updates(side.truth, side.native, default_limit).judge(row) for side in (a, b)]
+    noise = min(0.0 if each is row else each.error for each in own)
     limit = max(row.limit, NARROW_L2_RATIO * noise) + 2 * apart
     return row._replace(status="rounding" if row.error <= limit else "diverged", limit=limit)
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from alignment.compare.measure import SLAB_ELEMENTS, Distance
+from alignment.compare.views import view_of
 from alignment.dump.model import Slab, Tensor, slabs
 
 # Sizes are counted in binades: a value's binade is the n for which 2**(n - 1) <= |value| < 2**n.
@@ -41,25 +41,15 @@ class Cut(NamedTuple):
         return max(whole, min(_SLACK * whole, _MOST_WITH_SLACK)) if self.lenient else whole
 
 
-@dataclass(slots=True)
-class _Rest(Tensor):
-    source: Tensor | None = None
-    guide: Tensor | None = None
-    below: float = math.inf
-
-    def read(self, slab: Slab | None = None) -> np.ndarray:
-        assert self.source and self.guide
-        slab = slab or tuple(slice(0, size) for size in self.shape)
-        values = self.source.read(slab)
-        sizes = np.abs(values if self.guide is self.source else self.guide.read(slab))
-        return np.where(sizes >= np.float64(self.below), values.dtype.type(0), values)
-
-
 def rest_of(tensor: Tensor, guide: Tensor, below: float) -> Tensor:
     """`tensor`, with zeros wherever the magnitude of `guide` is `below` or more."""
-    pieces = tensor.cropped(tensor.shape).pieces
-    about = (tensor.key, tensor.dtype, tensor.shape, pieces, tensor.native, tensor.sequence_axes, tensor.owner)
-    return _Rest(*about, source=tensor, guide=guide, below=below)
+
+    def rest(slab: Slab) -> np.ndarray:
+        values = tensor.read(slab)
+        sizes = np.abs(values if guide is tensor else guide.read(slab))
+        return np.where(sizes >= np.float64(below), values.dtype.type(0), values)
+
+    return view_of(tensor, rest)
 
 
 def same_infinite_mask(a: Tensor, b: Tensor) -> bool:

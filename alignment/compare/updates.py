@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from alignment.compare.cancellation import model_dtypes
 from alignment.compare.limits import LIMITS, Limit
 from alignment.compare.measure import SLAB_ELEMENTS
 from alignment.dump.dtypes import is_float, roundoff
-from alignment.dump.keys import Key
+from alignment.dump.keys import PARAMETER_KINDS, Key
 from alignment.dump.model import Dump, Shape, Slab, Tensor, slabs
 from alignment.result import Row
 
@@ -67,6 +67,19 @@ def has_float32_scalars(dump: Dump) -> bool:
     return dump.settings.get("optimizer", {}).get("scalar_dtype") == "float32"
 
 
+def as_held_by(part: Tensor, dump: Dump) -> Dump:
+    """A dump of one rank's piece of an updated parameter, with what that rank had of it in the steps so far."""
+    rank, name, tensors = part.pieces[0].rank, part.key.name, {}
+    for step in range(1, part.key.step + 1):
+        for whole in filter(None, (dump.tensors.get(Key(step, None, kind, name)) for kind in PARAMETER_KINDS)):
+            for piece in (*whole.pieces, *(copy for _, copy in whole.copies)):
+                if (piece.rank, piece.shape) == (rank, part.shape):
+                    tensors[whole.key] = whole.part(piece)
+        if rate := dump.tensors.get(Key(step, None, "optimizer", "optimizer.lr")):
+            tensors[rate.key] = rate
+    return replace(dump, tensors=tensors | {part.key: part})
+
+
 @dataclass
 class _Excess:
     """What rounding does not explain of the difference between two changes."""
@@ -90,6 +103,8 @@ class Updates:
         """`row` judged the weights themselves. It stands where the change is not known."""
         key, (reference, other) = row.key, self._dumps
         ends = reference.tensors[key], other.tensors[key]
+        if not (row.limit and row.error) or row.problem or math.isinf(row.below) or ends[0].shape != ends[1].shape:
+            return row
         first, second = start_of(reference, key), start_of(reference if self._isolated else other, key)
         if not (first and second and all(is_float(each.dtype) for each in (first, second, *ends))):
             return row

@@ -61,7 +61,7 @@ def test_honest_noise_is_rounding(dtype, noise):
 
 
 def test_both_norms_must_hold():
-    spike = np.r_[1.0, np.full(10_000, 1e-3)]
+    spike = np.r_[1.0, np.full(10_000, 0.05)]
     spread = row(tensor(spike), tensor(spike + 2e-5))
     assert (spread.status, spread.rel_max < spread.limit) == ("diverged", True)
     flat = np.ones(10_000)

@@ -1,5 +1,7 @@
 """An update is judged by the change in the weight."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -147,3 +149,23 @@ def test_a_beta_near_one_magnifies_its_own_rounding_and_no_other_fault(train):
     before = b.tensors[key._replace(step=2)].read()
     assert diff_dumps(a, change(b, key, lambda after: before + (after - before) * (1 + 3e-4))).passed
     assert not diff_dumps(a, change(b, key, lambda after: before + (after - before) * 1.01)).passed
+
+
+@pytest.mark.parametrize(("fault", "status"), [(0.0, 0), (1e-3, 1)])
+def test_an_output_may_follow_a_bias_that_wanders_and_nothing_else(train, fault, status):
+    dumps = [train(side, lr=1e-2, eps=1e-20, zero=[BIAS], steps=2) for side in "ab"]
+    key, product = Key(2, 0, "output", "net.proj"), np.random.default_rng(0).normal(size=(5, 24))
+    for dump, offset in zip(dumps, (0.0, fault), strict=True):
+        output = product + dump.tensors[Key(1, None, "updated", BIAS)].read() + offset
+        dump.tensors[key] = Tensor.of(key, output.astype(np.float32))
+    assert np.abs(dumps[0].tensors[key].read() - dumps[1].tensors[key].read()).max() > 1e-2
+    assert diff_dumps(*dumps).exit_status == status
+
+
+@pytest.mark.parametrize(("recipe", "status"), [({}, 0), ({"decay": 0}, 1)])
+def test_the_copies_of_an_update_on_two_ranks_are_judged_by_their_change_too(train, recipe, status):
+    ours, second_rank = train("a"), train("c", **recipe)
+    for key, tensor in ours.tensors.items():
+        tensor.copies.append((tensor.pieces[0], dataclasses.replace(second_rank.tensors[key].pieces[0], rank=1)))
+    result = diff_dumps(ours, train("b"))
+    assert (result.exit_status, [each.phase for each in result.findings]) == (status, ["update"] * status)

@@ -111,3 +111,20 @@ def test_gradients_that_are_accumulated_in_another_dtype_fail():
     key = Key(1, None, "grad", "m.weight")
     (row,) = arbitrate(narrow("a", key=key), narrow("b", key=key, dtype="float32")).native
     assert (row.status, row.problem) == ("diverged", "dtype") and "bfloat16 on A, float32 on B" in row.detail
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "passed"), [(0.0, 0.0, True), (3e-3, 3e-3, True), (0.0, 3e-3, False), (3e-3, 0.1, False)]
+)
+def test_an_update_may_have_the_noise_of_the_quieter_optimizer(ours, theirs, passed):
+    before, after = Key(1, None, "weight", "m.weight"), Key(1, None, "updated", "m.weight")
+    weight, move = (TRUTH / 10).astype(np.float32), 1e-3 * np.sign(TRUTH[::-1])
+
+    def optimizer(name, noise):
+        noisy = move * (1 + noise * np.random.default_rng(len(name)).normal(size=move.shape))
+        native = dump({before: weight, after: (weight + noisy).astype(np.float32)})
+        truth = dump({before: weight.astype(np.float64), after: weight + move})
+        native.info["isolated"] = truth.info["isolated"] = True
+        return Measured(name, native, truth)
+
+    assert (not failing(arbitrate(optimizer("a", ours), optimizer("bb", theirs)).native)) == passed
