@@ -1,6 +1,6 @@
 """Time `align diff` as a whole process, beside numpy's and torch's assert-close. See docs/performance.md.
 
-python benchmarks/diff_speed.py [--scale 0.05] [--only peers scaling small startup] [--scratch DIR]
+python benchmarks/diff_speed.py [--scale 0.05] [--only peers scaling small ranks startup] [--scratch DIR]
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 TENSOR_SHAPE = (2048, 2048)  # 16 MiB of float32
+RANK_TENSORS = 40
 ALIGN = (sys.executable, "-m", "alignment")
 
 # The peers get the same files, one mapped tensor at a time, and a tolerance that passes.
@@ -47,20 +48,20 @@ class Line(NamedTuple):
     met: bool | None = None  # None: a figure that has no target
 
 
-def run_once(command: Sequence[object]) -> tuple[Cost, str]:
+def run_once(command: Sequence[object], expected_status: int = 0) -> tuple[Cost, str]:
     start = time.perf_counter()
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+    if process.returncode != expected_status:
         raise SystemExit(f"{command[:4]} ended with status {process.returncode}\n{output}")
     return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024), output
 
 
-def cost_of(command: Sequence[object], repeats: int) -> Cost:
-    times, cpu_times, sizes = zip(*(run_once(command)[0] for _ in range(repeats)), strict=True)
+def cost_of(command: Sequence[object], repeats: int, expected_status: int = 0) -> Cost:
+    times, cpu_times, sizes = zip(*(run_once(command, expected_status)[0] for _ in range(repeats)), strict=True)
     return Cost(statistics.median(times), statistics.median(cpu_times), max(sizes))
 
 
@@ -122,7 +123,7 @@ def peers(args: argparse.Namespace) -> Iterator[Line]:
             costs.append(cost_of([python, "-c", code, *pair], args.repeats))
             yield Line(f"{name:32}{costs[-1]}")
     ratio = min(cost.seconds for cost in costs) / ours.seconds
-    yield Line(f"{ratio:.1f} times as fast as the faster peer (target: 3)", ratio >= 3)
+    yield Line(f"{ratio:.1f} times as fast as the faster peer (target: 5)", ratio >= 5)
 
 
 def scaling(args: argparse.Namespace) -> Iterator[Line]:
@@ -144,13 +145,48 @@ def small(args: argparse.Namespace) -> Iterator[Line]:
     yield Line(f"{f'align diff, {tensors:,} tensors':32}{cost}", cost.seconds < 10)
 
 
+def _write_ranks(a: Path, b: Path, ranks: int, layout: str) -> None:
+    """From the middle layer on, B differs by noise of each rank's own. No cause fits that, so all are tried."""
+    import numpy as np
+
+    from alignment.dump.keys import Key
+    from alignment.dump.writer import DumpWriter, Label, Place
+
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((RANK_TENSORS, 1 if layout == "replicated" else ranks, 4, 16), np.float32)
+    for rank in range(ranks):
+        writers = [DumpWriter(path, rank=rank, world_size=ranks) for path in (a, b)]
+        places = {"sharded": Place((4 * ranks, 16), (4 * rank, 0)), "summed": Place((4, 16), (0, 0), rank, ranks)}
+        for number, piece in enumerate(values[:, rank % values.shape[1]]):
+            label = Label(Key(1, 0, "output", f"model.layers.{number}.mlp"), "float32", place=places.get(layout))
+            writers[0].add(label, piece)
+            noise = 1 + 0.1 * rng.standard_normal(piece.shape, np.float32)
+            writers[1].add(label, piece if number < RANK_TENSORS // 2 else piece * noise)
+        for writer in writers:
+            writer.finish({})
+
+
+def ranks(args: argparse.Namespace) -> Iterator[Line]:
+    count = max(2, round(512 * args.scale))
+    for name in ("sharded", "replicated", "summed"):
+        with tempfile.TemporaryDirectory(dir=args.scratch) as folder, ProcessPoolExecutor(1) as pool:
+            pair = Path(folder, "a"), Path(folder, "b")
+            pool.submit(_write_ranks, *pair, count, name).result()
+            command = [*ALIGN, "diff", *pair, "--json"]
+            result = json.loads(run_once(command, 1)[1])
+            if result["differing"] != RANK_TENSORS // 2 or not result["findings"]:
+                raise SystemExit(f"expected {RANK_TENSORS // 2} differing tensors and a finding: {result}")
+            cost = cost_of(command, args.repeats, 1)
+        yield Line(f"{f'diverged, {count} ranks, {name}':32}{cost}", cost.seconds < 5)
+
+
 def startup(args: argparse.Namespace) -> Iterator[Line]:
     cost = cost_of([*ALIGN, "--help"], args.repeats)
     yield Line(f"{'align --help':32}{cost}", cost.seconds < 0.4)
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (peers, scaling, small, startup)}
+    parts = {part.__name__: part for part in (peers, scaling, small, ranks, startup)}
     parser = argparse.ArgumentParser(description="Time align diff beside its peers. Exits 1 if a target is missed.")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size; 1 needs 20 GiB of disk")
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))

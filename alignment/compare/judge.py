@@ -118,7 +118,9 @@ def _judge_copies(
         for pair in pairs
         for tensor, side in zip(pair, names, strict=True)
         for used, copy in tensor.copies
+        if not (used.digest and used.digest == copy.digest and used.finite and copy.finite)
     ]
+    repeated = {a.key for a, b in pairs if _same_copies(a, b)}
     for (pair, side, parts), distance in zip(copies, distances([parts for *_, parts in copies]), strict=True):
         first, second = (f"rank {part.pieces[0].rank}" for part in parts)
         found = judge_values(*parts, distance, _bound(*pair, limit), (first, second))
@@ -126,7 +128,7 @@ def _judge_copies(
             ranks = (as_held_by(part, dumps[names.index(side)]) for part in parts)
             found = Updates(next(ranks), next(ranks), limit).judge(found)
         row = rows[found.key]
-        if found.status == "bitwise" or (found.status == "rounding" and _same_copies(*pair)):
+        if found.status == "bitwise" or (found.status == "rounding" and found.key in repeated):
             continue
         how = found.detail or f"by {found.error:.1e}"
         detail = f"the copies on {first} and {second} of {side} differ: {how}"

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
+import operator
+
+import numpy as np
 
 from alignment.dump.model import Piece, Shape, Tensor
 from alignment.errors import AlignError
@@ -13,9 +15,12 @@ from alignment.errors import AlignError
 @functools.lru_cache(maxsize=1024)  # quadratic in the ranks, but most tensors are cut alike
 def _first_overlap(boxes: tuple[tuple[Shape, Shape], ...]) -> tuple[int, int] | None:
     """The positions of two boxes, each an offset and a shape, that share an element."""
-    for (i, a), (j, b) in itertools.combinations(enumerate(boxes), 2):
-        if all(max(x, y) < min(x + m, y + n) for x, m, y, n in zip(*a, *b, strict=True)):
-            return i, j
+    starts = np.array([offset for offset, _ in boxes], np.int64)
+    stops = starts + np.array([shape for _, shape in boxes], np.int64)
+    for i in range(len(boxes) - 1):
+        shared = (np.maximum(starts[i], starts[i + 1 :]) < np.minimum(stops[i], stops[i + 1 :])).all(axis=1)
+        if shared.any():
+            return i, i + 1 + int(shared.argmax())
     return None
 
 
@@ -24,7 +29,7 @@ def assemble(tensor: Tensor, summands: int, where: object) -> None:
     kept: dict[tuple[int, Shape, Shape], Piece] = {}
     for piece in tensor.pieces:
         inside = len(piece.shape) == len(piece.offset) == len(tensor.shape) and all(
-            axis.stop <= size for axis, size in zip(piece.box, tensor.shape, strict=True)
+            map(operator.le, map(operator.add, piece.offset, piece.shape), tensor.shape)
         )
         if not inside or piece.summand >= summands:
             raise AlignError(f"{where}: rank {piece.rank}'s piece of {tensor.key} lies outside {list(tensor.shape)}")
@@ -32,9 +37,11 @@ def assemble(tensor: Tensor, summands: int, where: object) -> None:
         if first is not piece:
             tensor.copies.append((first, piece))
     tensor.pieces = list(kept.values())
+    by_summand: dict[int, list[Piece]] = {}
+    for piece in tensor.pieces:
+        by_summand.setdefault(piece.summand, []).append(piece)
     for summand in range(summands):
-        pieces = [piece for piece in tensor.pieces if piece.summand == summand]
-        if not pieces:
+        if not (pieces := by_summand.get(summand)):
             raise AlignError(f"{where}: no rank wrote part {summand + 1} of the {summands} that add up to {tensor.key}")
         if overlap := _first_overlap(tuple((piece.offset, piece.shape) for piece in pieces)):
             a, b = (pieces[number].rank for number in overlap)

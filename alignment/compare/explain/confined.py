@@ -9,6 +9,7 @@ import numpy as np
 from alignment.compare.explain.boxes import read_box
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import Pair, norm, number, slope
+from alignment.dump.model import Tensor
 
 FEW = 4
 LISTED = 5
@@ -123,10 +124,19 @@ def routed_tokens(pair: Pair) -> Cause | None:
     return None
 
 
+def _holders(pair: Pair, tensor: Tensor) -> list[int]:
+    """The ranks that hold the worst element, as any to which the difference is confined must; one for each box."""
+    worst = np.unravel_index(np.abs(pair.a - pair.b).argmax(), pair.a.shape)
+    index = [axis.start + int(i) for axis, i in zip(pair.box, worst, strict=True)]
+    first = {(piece.offset, piece.shape): piece.rank for piece in reversed(tensor.pieces)}
+    holds = (rank for box, rank in first.items() if all(0 <= i - at < n for i, at, n in zip(index, *box, strict=True)))
+    return sorted(set(holds))
+
+
 def one_rank(pair: Pair) -> Cause | None:
     wrong = wrong_elements(pair)
     for view in reversed(pair.views):
-        for rank in sorted({piece.rank for piece in view.tensor.pieces}):
+        for rank in _holders(pair, view.tensor):
             held, where = pair.held_by(view, rank), f"the shard that rank {rank} holds on {view.name}"
             spans = all(along(wrong, axis).sum() > along(held, axis).sum() / 2 for axis in range(held.ndim))
             if spans and held.any() and (cause := _confined(pair, "ranks", where, held)):

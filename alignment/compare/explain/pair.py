@@ -204,9 +204,9 @@ class Pair:
     def held_by(self, view: View, rank: int) -> np.ndarray:
         """The part of the window that came from one rank, as a mask."""
         held = np.zeros(self.a.shape, bool)
-        for piece in view.tensor.pieces:
+        for piece in (piece for piece in view.tensor.pieces if piece.rank == rank):
             ends = ((own.start - box.start, own.stop - box.start) for own, box in zip(piece.box, self.box, strict=True))
-            held[tuple(slice(max(0, start), max(0, stop)) for start, stop in ends)] |= piece.rank == rank
+            held[tuple(slice(max(0, start), max(0, stop)) for start, stop in ends)] = True
         return held
 
     @property

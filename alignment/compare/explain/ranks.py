@@ -61,6 +61,10 @@ def _judge_copies(
     return None
 
 
+def _is_sum(tensor: Tensor) -> bool:
+    return any(piece.summand for piece in tensor.pieces)
+
+
 def _shares(tensor: Tensor) -> dict[int, Tensor]:
     """By rank, the summands of a tensor that is a sum over ranks."""
     groups: dict[int, list[Piece]] = {}
@@ -87,7 +91,7 @@ def own_shares(pair: Pair) -> Cause | None:
     channels = np.flatnonzero(along(wrong_elements(pair), pair.a.ndim - 1))
     for suspect, witness in pair.suspects:
         for key, tensor in reversed(suspect.dump.tensors.items()):
-            if key[:2] != pair.key[:2] or key.phase != pair.key.phase or key == pair.key or not _shares(tensor):
+            if key[:2] != pair.key[:2] or key.phase != pair.key.phase or key == pair.key or not _is_sum(tensor):
                 continue
             total = read_box(tensor, pair.box[:-1])
             expected = witness.values[..., channels]
