@@ -51,6 +51,7 @@ def capture_model(
     include: Iterable[str] = ("*",),
     exclude: Iterable[str] = (),
     digests_only: bool = False,
+    sketch: bool = False,
     isolate: PathLike | None = None,
     names: Iterable[PathLike] = (),
 ) -> Iterator[Capture]:
@@ -65,6 +66,7 @@ def capture_model(
         include=_texts(include),
         exclude=_texts(exclude),
         digests_only=digests_only,
+        sketch=sketch,
         isolate=None if isolate is None else os.fspath(isolate),
         names=_texts(names),
     )

@@ -24,7 +24,7 @@ RUN_MARK = ".align-run"  # in a run directory from its start, so also in one tha
 
 Gate = Literal["rounding", "bitwise"]
 Verdict = Literal["bitwise", "rounding", "diverged", "error"]
-Strength = Literal["tensors", "digests", "numbers", "rounded"]  # of evidence, the strongest first
+Strength = Literal["tensors", "sketches", "digests", "numbers", "rounded"]  # of evidence, the strongest first
 # `undecided`: digests differ and there are no values to judge. `missing`: on one side only.
 Status = Literal["bitwise", "rounding", "diverged", "waived", "undecided", "missing"]
 

@@ -1,8 +1,9 @@
-"""What capturing costs: plain steps against digests-only and full capture, on a model whose step takes a second.
+"""What capturing costs: plain steps against each kind of capture, on a model whose step takes a second.
 
 .venv/bin/python benchmarks/capture_cost.py [--device cuda] [--rounds N]
 
-The same training script runs under each mode, taking turns, and times its own steps.
+The same training script runs under each mode, taking turns, and times its own steps. A dump's size is given
+as a share of all its tensors' bytes, which is what version 1 of the format stores. Exits 1 if a target is missed.
 """
 
 import argparse
@@ -14,6 +15,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from alignment.dump.dtypes import DTYPES
+from alignment.dump.reader import open_dump
 from alignment.launch.setup import Environment
 
 TRAIN = """
@@ -37,8 +40,9 @@ for _ in range(steps):
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
 open(sys.argv[3], "w").write(json.dumps({"times": times[1:], "peak": peak}))
 """
-MODES = {"plain": None, "digests only": ["--digests-only"], "full": []}
-TARGET = 1.2
+MODES = {"plain": None, "digests only": ["--digests-only"], "sketch": ["--sketch"], "full": []}
+TIME_TARGETS = {"digests only": 1.2, "sketch": 1.2, "full": 1.6}
+SIZE_TARGETS = {"sketch": 0.01, "full": 0.5}
 
 
 def train(flags, device, steps):
@@ -49,7 +53,18 @@ def train(flags, device, steps):
         if flags is not None:
             command = [sys.executable, "-m", "alignment", "capture", "--out", "dump", *flags, "--", *command]
         subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-        return json.loads(Path(folder, "times.json").read_text())
+        run = json.loads(Path(folder, "times.json").read_text())
+        if flags is not None:
+            tensors = open_dump(Path(folder, "dump")).tensors.values()
+            run["tensor bytes"] = sum(tensor.size * DTYPES[tensor.dtype].storage.itemsize for tensor in tensors)
+            run["bytes"] = sum(file.stat().st_size for file in Path(folder, "dump").iterdir())
+        return run
+
+
+def against(value, target, spec):
+    if target is None:
+        return format(value, spec)
+    return f"{value:{spec}} (target: {target:{spec}}{', MISSED' if value > target else ''})"
 
 
 def main():
@@ -62,11 +77,18 @@ def main():
         for mode, flags in MODES.items():
             runs[mode].append(train(flags, args.device, 4 * number))
     step = {mode: statistics.median(t for run in runs[mode] for t in run["times"]) for mode in MODES}
-    print("| Mode | Step | Against plain | Peak memory by round |\n|---|---|---|---|")
+    ratio = {mode: step[mode] / step["plain"] for mode in MODES}
+    last = {mode: runs[mode][-1] for mode in TIME_TARGETS}
+    share = {mode: run["bytes"] / run["tensor bytes"] for mode, run in last.items()}
+    print("| Mode | Step | Against plain | Dump | Of its tensors' bytes | Peak memory by round |\n" + "|---" * 6 + "|")
     for mode in MODES:
+        cells = [mode, f"{step[mode]:.2f} s", against(ratio[mode], TIME_TARGETS.get(mode), ".2f"), "", ""]
+        if mode in last:
+            cells[3:] = f"{last[mode]['bytes'] / 2**20:,.1f} MiB", against(share[mode], SIZE_TARGETS.get(mode), ".2%")
         peaks = ", ".join(f"{run['peak']:,}" for run in runs[mode])
-        print(f"| {mode} | {step[mode]:.2f} s | {step[mode] / step['plain']:.2f} | {peaks} MiB |")
-    return int(step["digests only"] > TARGET * step["plain"])
+        print(f"| {' | '.join(cells)} | {peaks} MiB |")
+    slow = any(ratio[mode] > target for mode, target in TIME_TARGETS.items())
+    return int(slow or any(share[mode] > target for mode, target in SIZE_TARGETS.items()))
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ class CaptureOptions:
     te_off: bool = False
     pad_multiple: int | None = None
     names: tuple[str, ...] = ()  # files, or the names of bundled maps
+    sketch: bool = False
 
     @property
     def pending(self) -> Path:

@@ -65,7 +65,7 @@ class ScalingAdapter:
     def __init__(self, adapter: Adapter) -> None:
         self.plain = adapter
         self.export, self.digest, self.restore = adapter.export, adapter.digest, adapter.restore
-        self.assign, self.hook = adapter.assign, adapter.hook
+        self.assign, self.hook, self.arrays = adapter.assign, adapter.hook, adapter.arrays
         self.micro: int | None = None
         self.scales: dict[int | None, float] = {}  # by microbatch: the gradient of a token's loss
 

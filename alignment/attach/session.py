@@ -15,12 +15,12 @@ from alignment.attach.options import CaptureOptions
 from alignment.attach.recording import PausingRecorder, PieceReference, PieceWriter, ScalingAdapter
 from alignment.attach.subject import Parameters, Subject
 from alignment.capture import patches
+from alignment.capture.isolation import open_reference
 from alignment.capture.name_maps import map_for
 from alignment.capture.provenance import process_facts
 from alignment.capture.selection import Selection
 from alignment.capture.sites import BATCH_FIRST, Site
 from alignment.case.taps import taps_of
-from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
 
 _NARROW = ("bfloat16", "float16")
@@ -53,9 +53,13 @@ class Session:
         model = subject.architecture
         taps = tuple(taps_of(model, indexer_loss=subject.indexer_loss)) if model else None
         selection = Selection(options.steps, options.include, options.exclude, taps, options.digests_only)
-        self._reference = PieceReference(open_dump(Path(options.isolate)), self._prefix) if options.isolate else None
+        self._reference = (
+            PieceReference(open_reference(Path(options.isolate)), self._prefix) if options.isolate else None
+        )
         place = {"rank": ranks.index(subject.rank), "world_size": len(ranks), "stage": subject.stage}
-        writer = PieceWriter(Path(options.out), **place, run=options.run, digests_only=options.digests_only)
+        writer = PieceWriter(
+            Path(options.out), **place, run=options.run, digests_only=options.digests_only, sketch=options.sketch
+        )
         writer.prefix = self._prefix
         return PausingRecorder(self.adapter, writer, selection, reference=self._reference, lifted=options.lift)
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from alignment.capture.device_digest import Digest
+from alignment.dump.sketch.arrays import Arrays
 
 Transform = Callable[[Any], Any]
 
@@ -18,6 +19,9 @@ class Adapter(Protocol):
 
     def digest(self, tensor: Any, select: Transform) -> Digest | None:
         """The digest of `select(tensor)`, computed on its accelerator; None where it is better done on the host."""
+
+    def arrays(self, tensor: Any | None) -> Arrays:
+        """How to sketch on the tensor's device; with None, how to sketch numpy arrays."""
 
     def restore(self, values: np.ndarray, like: Any) -> Any:
         """A new tensor that holds `values`, with the dtype and device of `like` and no history."""

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import numpy as np
 
 from alignment.capture.sites import Layout
 from alignment.dump.dtypes import is_float
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump
+from alignment.dump.reader import open_dump
+from alignment.errors import AlignError
+
+
+def open_reference(path: Path) -> Dump:
+    dump = open_dump(path)
+    if not all(tensor.has_values for tensor in dump.tensors.values()):
+        kept = "sketches" if any(tensor.is_sketched for tensor in dump.tensors.values()) else "digests"
+        raise AlignError(f"{path}: holds {kept} only, and isolation needs values")
+    return dump
 
 
 class Reference:

@@ -10,6 +10,8 @@ import paddle
 
 from alignment.capture.adapter import Transform
 from alignment.capture.device_digest import Digest, Integers, mixed_digest
+from alignment.capture.paddle_arrays import PaddleArrays
+from alignment.dump.sketch.arrays import NUMPY, Arrays
 
 
 def dtype_name(tensor: paddle.Tensor) -> str:
@@ -59,6 +61,9 @@ def device_digest(tensor: paddle.Tensor) -> Digest:
 class PaddleAdapter:
     def digest(self, tensor: paddle.Tensor, select: Transform) -> Digest | None:
         return None if tensor.place.is_cpu_place() else device_digest(select(tensor.detach()))
+
+    def arrays(self, tensor: paddle.Tensor | None) -> Arrays:
+        return NUMPY if tensor is None else PaddleArrays(tensor.place)
 
     def export(self, tensor: paddle.Tensor) -> tuple[np.ndarray, str]:
         raw, dtype = tensor.numpy(), dtype_name(tensor)

@@ -14,6 +14,8 @@ from alignment.capture.sites import Site
 from alignment.dump.dtypes import decode, encode
 from alignment.dump.keys import PARAMETER_KINDS, SUMMARY_KINDS, Key
 from alignment.dump.model import Shape
+from alignment.dump.sketch.arrays import NUMPY
+from alignment.dump.sketch.compute import is_sketched
 from alignment.dump.writer import DumpWriter, Label
 from alignment.errors import AlignError
 
@@ -35,6 +37,7 @@ class Recorder:
     ) -> None:
         self.adapter, self.writer, self.selection = adapter, writer, selection
         self.reference, self.lifted = reference, lifted
+        self._host = adapter.arrays(None) if writer.sketch else NUMPY
         self.step = 1
         self.micro: int | None = None
         self.recomputing = False  # a forward pass is being repeated for its backward: pin it, but do not record it
@@ -93,9 +96,13 @@ class Recorder:
         sites = [site for site in sites if self.selection.wants(step, kind, site.name)]
         if not sites:
             return tensor
-        if self.writer.digests_only and not self.reference and kind not in ("choice", *SUMMARY_KINDS):
+        if (
+            (self.writer.digests_only or self.writer.sketch)
+            and not self.reference
+            and kind not in ("choice", *SUMMARY_KINDS)
+        ):
             sites = [
-                site for site in sites if record and not self._digested(Key(step, micro, kind, site.name), tensor, site)
+                site for site in sites if record and not self._reduced(Key(step, micro, kind, site.name), tensor, site)
             ]
             if not sites:
                 return tensor
@@ -115,24 +122,31 @@ class Recorder:
                 piece = np.asarray(layout.select(raw))
                 if kind == "choice":
                     piece = np.sort(piece.astype(np.int64), axis=-1)  # a set has one digest, whatever its order
-                self.writer.add(self._label(key, site, "int64" if kind == "choice" else dtype, piece.shape), piece)
+                self.writer.add(
+                    self._label(key, site, "int64" if kind == "choice" else dtype, piece.shape), piece, self._host
+                )
             # Scores are only evidence for the choice, which is what gets pinned.
             if self.reference and kind != "scores" and self.selection.has_step(step):
                 pinned = np.array(decode(raw, dtype), order="C") if pinned is None else pinned
                 changed |= self.reference.overwrite(pinned, key, layout)
         return pinned if changed else None
 
-    def _digested(self, key: Key, tensor: Any, site: Site) -> bool:
-        """Record a digest without copying the tensor from its accelerator, if that can be done."""
+    def _reduced(self, key: Key, tensor: Any, site: Site) -> bool:
+        """Record a digest or a sketch without copying the tensor from its accelerator, if that can be done."""
+        select = site.layout_of(key.kind).select
         try:
-            found = self.adapter.digest(tensor, site.layout_of(key.kind).select)
+            found = self.adapter.digest(tensor, select)
         except (TypeError, AttributeError):  # the layout moves elements in a way that only numpy knows
             return False
-        if found:
-            self.writer.add_digest(
-                self._label(key, site, found.dtype, found.shape), found.shape, found.digest, found.finite
-            )
-        return found is not None
+        if not found or (self.writer.sketch and not is_sketched(key.kind, found.dtype, found.shape)):
+            return False
+        label = self._label(key, site, found.dtype, found.shape)
+        if self.writer.sketch:
+            arrays = self.adapter.arrays(tensor)
+            self.writer.add_sketch(label, found.shape, found.digest, lambda: select(arrays.put(tensor)), arrays)
+        else:
+            self.writer.add_digest(label, found.shape, found.digest, found.finite)
+        return True
 
     def _label(self, key: Key, site: Site, dtype: str, shape: Shape) -> Label:
         # A parameter's dtype is the model's own choice, and is compared; an activation's shows a missed cast.

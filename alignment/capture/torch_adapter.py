@@ -11,6 +11,7 @@ import torch
 
 from alignment.capture.adapter import Transform
 from alignment.capture.device_digest import Digest, Integers, mixed_digest
+from alignment.capture.torch_arrays import TorchArrays
 
 _BITS = {"bfloat16": torch.uint16, "float8_e4m3fn": torch.uint8, "float8_e5m2": torch.uint8}
 _MAIN_INPUT = "hidden_states"
@@ -82,6 +83,9 @@ def device_digest(tensor: torch.Tensor) -> Digest:
 class TorchAdapter:
     def digest(self, tensor: torch.Tensor, select: Transform) -> Digest | None:
         return None if tensor.is_cpu else device_digest(select(tensor.detach()))
+
+    def arrays(self, tensor: torch.Tensor | None) -> TorchArrays:
+        return TorchArrays(torch.device("cpu") if tensor is None else tensor.device)
 
     def export(self, tensor: torch.Tensor) -> tuple[np.ndarray, str]:
         dtype, values = dtype_name(tensor), tensor.detach().cpu()

@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=_numbers, metavar="0,2-3", help="keep only these ranks' pieces, each under `rankN.`")
     add("--include", action="append", metavar="GLOB", help="keep only these names; may be repeated")
     add("--exclude", action="append", default=[], metavar="GLOB", help="leave these names out; may be repeated")
-    add("--digests-only", action="store_true", help="keep digests, which can prove equal bits, in place of values")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--digests-only", action="store_true", help="keep digests, which can prove equal bits, in place of values")
+    instead("--sketch", action="store_true", help="keep sketches, which tell rounding from a fault, in place of values")
     add("--lift", action="store_true", help="compute in float64; the command's recipe must be float32")
     add("--isolate", metavar="DUMP", help="after each tap, carry on with that dump's tensor")
     add("--te-off", action="store_true", help="build Megatron without Transformer Engine, and without a GPU if need be")
@@ -45,6 +47,7 @@ def execute(args: argparse.Namespace) -> int:
         include=tuple(args.include or ("*",)),
         exclude=tuple(args.exclude),
         names=tuple(args.names),
+        sketch=args.sketch,
     )
     with capture_environment(options, os.environ) as variables:
         if status := _run(args.command, {**os.environ, **variables}):

@@ -16,6 +16,7 @@ from alignment.cli.read_flags import add_read_arguments, positive, read_options
 from alignment.dump.keys import PHASE_OF_KIND
 from alignment.dump.model import Dump, Shape, Slab, Tensor
 from alignment.dump.readers import open_any
+from alignment.dump.sketch.merge import merged_sketch
 from alignment.dump.statistics import statistics_of
 from alignment.errors import AlignError, did_you_mean
 
@@ -75,6 +76,8 @@ def _filter(tensors: list[Tensor], args: argparse.Namespace) -> list[Tensor]:
 def _entry(tensor: Tensor) -> dict[str, Any]:
     entry = {**tensor.key._asdict(), "phase": tensor.key.phase, "native": tensor.native, "dtype": tensor.dtype}
     entry |= {"shape": list(tensor.shape), "digest": tensor.digest, "has_values": tensor.has_values}
+    if tensor.is_sketched and (sketch := merged_sketch(tensor)):
+        entry["sketch"] = {"norm": sketch.whole.norm, "outliers": sketch.outliers}
     if tensor.resolution:
         entry["resolution"] = tensor.resolution
     if tensor.has_values and not tensor.shape:
@@ -130,11 +133,18 @@ def _printable(text: str) -> str:
     return text if text.isprintable() else ascii(text)
 
 
+def _sketch(entry: dict[str, Any]) -> str:
+    if not (sketch := entry.get("sketch")):
+        return ""
+    apart = f", {sketch['outliers']:,} masks or outliers apart" if sketch["outliers"] else ""
+    return f"a sketch (norm {sketch['norm']:.6g}{apart})"
+
+
 def _render_list(dump: Dump, entries: list[dict[str, Any]]) -> str:
     rows = [["step", "micro", "kind", "name", "dtype", "shape", ""]]
     for entry in entries:
         cells = [entry[field] for field in ("step", "micro", "kind", "name", "dtype", "shape")]
-        cells.append(entry.get("value") if entry["has_values"] else entry["digest"])
+        cells.append(entry.get("value") if entry["has_values"] else _sketch(entry) or entry["digest"])
         rows.append(["" if cell is None else _printable(str(cell)) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     steps = f"steps {dump.steps[0]} to {dump.steps[-1]}" if len(dump.steps) > 1 else f"step {dump.steps[0]}"
@@ -153,7 +163,7 @@ def _render_details(entry: dict[str, Any]) -> str:
     facts |= {"ranks": entry["ranks"] != [0] and entry["ranks"], "rounded": entry.get("resolution")}
     lines += [f"  {label:8}{fact}" for label, fact in facts.items() if fact]
     if not entry["has_values"]:
-        return "\n".join([*lines, "  only the digest was kept"])
+        return "\n".join([*lines, f"  only {_sketch(entry) or 'the digest'} was kept"])
     if not entry["shape"]:
         return "\n".join([*lines, f"  value   {entry['value']!s}"])
     numbers = {label: number for label, number in entry["statistics"].items() if number is not None}

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from alignment.compare.limits import cancellation
 from alignment.compare.measure import SLAB_ELEMENTS
+from alignment.compare.sketches import SLACK, factor_of, typical_size
 from alignment.dump.dtypes import is_float, roundoff
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor, slabs
@@ -19,6 +21,8 @@ _FEWEST_FOR_A_PATTERN = 4
 
 def is_proportional(a: Tensor, b: Tensor) -> bool:
     """Whether one is a multiple of the other. Rounding noise never is, however small the two are."""
+    if a.is_sketched or b.is_sketched:
+        return factor_of(a, b, 0.1 * SLACK) is not None
     for slab in slabs(a.shape, SLAB_ELEMENTS):
         x, y = (tensor.read(slab).astype(np.float64).reshape(-1) for tensor in (a, b))
         if np.count_nonzero((x != 0) & (y != 0)) >= _FEWEST_FOR_A_PATTERN and (x != y).any():
@@ -68,7 +72,9 @@ def _modules_around(name: str) -> list[str]:
 
 
 def _peak(tensor: Tensor, minus: Tensor | None = None) -> float:
-    """The largest magnitude; 0 where it is unknown or not finite."""
+    """The largest magnitude; 0 where it is unknown or not finite. Of a sketch, only the typical one is known."""
+    if tensor.is_sketched or (minus and minus.is_sketched):
+        return size if math.isfinite(size := typical_size(tensor, minus)) else 0.0
     if not tensor.has_values or not tensor.size:
         return 0.0
     peaks = [

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from alignment.backends.registry import BACKENDS
+from alignment.compare.sketches import typical_size
 from alignment.compare.step_size import MOST_HIDDEN, hides_decay, is_too_small, updates_of
 from alignment.compare.updates import has_float32_scalars, learning_rate, setting_of, start_of
 from alignment.dump.keys import PHASES, SUMMARY_KINDS
@@ -78,7 +79,7 @@ def _optimizer_gaps(dump: Dump) -> Iterator[str]:
             f"the update is too small to judge in {when}, for {_some(each.key.name for each in small)}: rounding the "
             f"{small[0].dtype} weight can hide {MOST_HIDDEN:.0%} of it or more. Use a higher learning rate"
         )
-    if unknown := [each.key.name for each in updates if each.has_values and not start_of(dump, each.key)]:
+    if unknown := [each.key.name for each in updates if each.is_measurable and not start_of(dump, each.key)]:
         yield f"the weight before the step was not captured, so the update was judged on the weight: {_some(unknown)}"
     if (decay := setting_of(dump, "weight_decay")) == 0:
         yield "weight decay was off"
@@ -106,13 +107,15 @@ def _choice_gaps(dump: Dump) -> Iterator[str]:
 
 
 def _is_zero(tensor: Tensor) -> bool:
+    if tensor.is_sketched:
+        return not typical_size(tensor)
     return not any(tensor.read(slab).any() for slab in slabs(tensor.shape, 1 << 16))
 
 
 def _gradient_gaps(dump: Dump) -> Iterator[str]:
     idle: dict[str, bool] = {}
     for key, tensor in dump.tensors.items():
-        if key.kind == "grad" and tensor.has_values:
+        if key.kind == "grad" and tensor.is_measurable:
             idle[key.name] = idle.get(key.name, True) and _is_zero(tensor)
     if names := [name for name, zero in idle.items() if zero]:
         yield f"no gradient reached {_some(names)}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
+from alignment.compare import sketches
 from alignment.compare.coverage import row_gaps, scalar_notes, stand_ins, training_gaps
 from alignment.compare.judge import judge, side_names
 from alignment.compare.limits import limit_between, precision_of, shared_precision
@@ -64,6 +65,8 @@ def _findings(a: Dump, b: Dump, rows: Sequence[Row], *, diverged: bool) -> list[
 
 
 def _limit_gaps(a: Dump, result: Result) -> Iterator[str]:
+    if result.evidence == "sketches" and (limits := [row.limit for row in result.rows if row.rule == "change"]):
+        yield f"sketches pass an update that differs by up to {max(limits):.1e} of the step, in no particular direction"
     if result.verdict == "rounding" and a.format == "dump" and result.precision not in ("", "lifted"):
         yield (
             f"a fault that is smaller than the fixed limits of {result.precision} passes, such as a wrong norm "
@@ -83,9 +86,12 @@ def _doubts(a: Dump, b: Dump, rows: Sequence[Row], names: Names, limit: float | 
             yield f"only {name} ({dump.path}) has {_describe_missing(alone, dump, rest)}"
     if undecided := [row for row in rows if row.status == "undecided"]:
         first = undecided[0]
+        advice = "Digests prove equal bits, but cannot tell rounding from a fault: capture the values"
+        if any(dump.tensors[first.key].is_sketched for dump in (a, b)):
+            advice = "Capture the values of those tensors: use --include in place of --sketch"
         yield (
             f"{len(undecided):,} of {len(rows):,} tensors cannot be judged, the first being {first.key}: "
-            f"{first.detail}. Digests prove equal bits, but cannot tell rounding from a fault: capture the values"
+            f"{first.detail}. {advice}"
         )
     if not any(tensor.size for tensor in shared):
         yield f"every tensor that {a.path} and {b.path} share is empty"
@@ -114,6 +120,8 @@ def _notes(a: Dump, b: Dump, rows: Sequence[Row], limit: float | None) -> Iterat
         yield f"both sides are {a.path}, so agreement proves nothing"
     if limit is not None:
         yield f"the limit is {limit:g}, as asked, for every floating-point dtype"
+    if any(tensor.is_sketched for dump in (a, b) for tensor in dump.tensors.values()):
+        yield sketches.NOTE
     if b.info.get("isolated"):
         yield f"{b.path} was isolated, so each module is judged from the reference's inputs"
     shared = (row.key for row in rows if row.status != "missing" and row.problem != "dtype")
@@ -134,7 +142,9 @@ def _evidence(a: Dump, b: Dump) -> Strength:
 
 
 def _evidence_in(tensor: Tensor) -> Strength:
-    return "rounded" if tensor.resolution else "tensors" if tensor.has_values else "digests"
+    if tensor.has_values:
+        return "rounded" if tensor.resolution else "tensors"
+    return "rounded" if tensor.resolution else "sketches" if tensor.is_sketched else "digests"
 
 
 def _printable(text: object) -> str:

@@ -96,6 +96,8 @@ def describe(tree: ModuleTree, origin: Origin, sides: Sides, *, isolated: bool) 
     finding.name, finding.isolated = _name(origin), isolated
     finding.native = {side: dump.tensors[key].native or key.name for side, dump in dumps.items() if key in dump.tensors}
     finding.rows, finding.tensors = origin.rows, len(origin.rows)
+    if any(dump.tensors[key].is_sketched for dump in dumps.values() if key in dump.tensors):
+        finding.rel_max = None
     return finding
 
 

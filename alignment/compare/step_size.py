@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from alignment.compare.sketched_updates import weight_and_change
+from alignment.compare.sketches import typical_size
 from alignment.compare.updates import learning_rate, setting_of, start_of, stored_dtype, weight_rounding
 from alignment.compare.values import Names, both
 from alignment.dump.dtypes import is_float, roundoff
@@ -32,8 +34,11 @@ def updates_of(dump: Dump) -> list[Tensor]:
 def is_too_small(dump: Dump, end: Tensor) -> bool:
     """Judged on the start of the tensor. A parameter that got no gradient there took no step to judge."""
     start, grad = start_of(dump, end.key), dump.tensors.get(end.key._replace(kind="grad"))
-    if not (start and grad and end.has_values and grad.has_values and grad.shape == end.shape):
+    if not (start and grad and end.is_measurable and grad.is_measurable and grad.shape == end.shape):
         return False
+    if any(each.is_sketched for each in (start, grad, end)):
+        weight, change = weight_and_change(start, end)
+        return bool(typical_size(grad)) and weight_rounding(stored_dtype(start, end)) * weight > MOST_HIDDEN * change
     slab = next(slabs(end.shape, _SAMPLE))
     moving = grad.read(slab) != 0
     before, after = (each.read(slab)[moving].astype(np.float64) for each in (start, end))

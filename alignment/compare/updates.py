@@ -5,6 +5,7 @@ A step moves a weight by a thousandth or less, so a limit on the weight itself w
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ import numpy as np
 from alignment.compare.cancellation import model_dtypes
 from alignment.compare.limits import LIMITS, Limit
 from alignment.compare.measure import SLAB_ELEMENTS
+from alignment.compare.sketched_updates import gradient_error, judge_change
 from alignment.dump.dtypes import is_float, roundoff
 from alignment.dump.keys import PARAMETER_KINDS, Key
 from alignment.dump.model import Dump, Shape, Slab, Tensor, slabs
@@ -38,7 +40,7 @@ def start_of(dump: Dump, key: Key) -> Tensor | None:
     """The parameter as the step of `key` found it, where that was captured."""
     earlier = (Key(key.step - 1, None, "updated", key.name), Key(key.step, None, "weight", key.name))
     start = next((dump.tensors[each] for each in earlier if each in dump.tensors), None)
-    return start if start and start.has_values and start.shape == dump.tensors[key].shape else None
+    return start if start and start.is_measurable and start.shape == dump.tensors[key].shape else None
 
 
 def stored_dtype(start: Tensor, end: Tensor) -> str:
@@ -115,14 +117,20 @@ class Updates:
         if ends[0].dtype != "float64" or any(map(has_float32_scalars, self._dumps)):
             limit += min(map(_scalar_rounding, self._dumps))
         history = [] if self._isolated else self._history(key)
-        excess = self._excess((first, second), ends, history)
+        all_gradients = self._isolated or len(history) == key.step
+        stored = max(weight_rounding(stored_dtype(*each)) for each in zip((first, second), ends, strict=True))
+        rate = min(learning_rate(dump, key.step) or 0.0 for dump in self._dumps)
+        if any(each.is_sketched for each in itertools.chain((first, second), ends, *history)):
+            noise = max(gradient_error(history), 0.0 if all_gradients else limit)
+            return judge_change(row, (first, second), ends, limit, stored, noise, rate)
+        excess = self._excess((first, second), ends, history, stored, rate)
         if excess is None:
             return row
         rel_l2, rel_max = (
             over / scale if scale else math.inf if over else 0.0
             for over, scale in ((excess.norm, excess.change_norm), (excess.peak, excess.change_peak))
         )
-        if not self._isolated and len(history) < key.step:
+        if not all_gradients:
             # Gradients that were not captured may have turned single elements around, but only a few.
             if row.status == "diverged" and excess.peak > row.limit * excess.weight_peak:
                 return row
@@ -135,15 +143,13 @@ class Updates:
         history, shape = [], self._dumps[0].tensors[key].shape
         for step in range(key.step, max(0, key.step - _HISTORY), -1):
             a, b = (dump.tensors.get(Key(step, None, "grad", key.name)) for dump in self._dumps)
-            if not (a and b and a.has_values and b.has_values and a.shape == b.shape == shape):
+            if not (a and b and a.is_measurable and b.is_measurable and a.shape == b.shape == shape):
                 break
             history.append((a, b))
         return history
 
-    def _excess(self, starts: Pair, ends: Pair, history: Sequence[Pair]) -> _Excess | None:
+    def _excess(self, starts: Pair, ends: Pair, history: Sequence[Pair], stored: float, rate: float) -> _Excess | None:
         """None where a weight was not finite before the step."""
-        stored = max(weight_rounding(stored_dtype(*each)) for each in zip(starts, ends, strict=True))
-        rate = min(learning_rate(dump, ends[0].key.step) or 0.0 for dump in self._dumps)
         total = _Excess()
         for slab in slabs(ends[0].shape, SLAB_ELEMENTS):
             before, their_before, after, their_after = (_read(each, slab) for each in (*starts, *ends))

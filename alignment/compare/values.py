@@ -11,6 +11,7 @@ from alignment.compare.cancellation import is_proportional
 from alignment.compare.limits import cancellation
 from alignment.compare.measure import SLAB_ELEMENTS, Distance, known_identical, measure, measure_all
 from alignment.compare.outliers import Cut, cuts_of, may_hide, rest_of, same_infinite_mask
+from alignment.compare.sketches import judge_sketches
 from alignment.dump.digest import algorithm_of
 from alignment.dump.dtypes import roundoff
 from alignment.dump.model import Tensor, slabs
@@ -23,7 +24,7 @@ _HIDDEN = 4  # a tensor that fails anyway is described by its rest, if that is t
 
 
 def distances(pairs: Sequence[Pair]) -> Iterator[Distance | None]:
-    """None for a pair of which only digests are known, and those do not prove it equal."""
+    """None for a pair of which only digests or sketches are known, and the digests do not prove it equal."""
     wanted = [(a.has_values and b.has_values) or known_identical(a, b) for a, b in pairs]
     found = iter(measure_all([pair for pair, want in zip(pairs, wanted, strict=True) if want]))
     return (next(found) if want else None for want in wanted)
@@ -31,7 +32,7 @@ def distances(pairs: Sequence[Pair]) -> Iterator[Distance | None]:
 
 def judge_values(a: Tensor, b: Tensor, distance: Distance | None, limit: float, names: Names) -> Row:
     if distance is None:
-        return _judge_digests(a, b, limit, names)
+        return judge_sketches(a, b, limit) or _judge_digests(a, b, limit, names)
     if any(distance.nonfinite):
         return _judge_nonfinite(a, b, distance, limit, names)
     if a.resolution or b.resolution:

@@ -8,26 +8,36 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from alignment.dump.dtypes import DTYPES, decode, is_float
 from alignment.dump.keys import Key
+from alignment.dump.recent import Recent
 from alignment.errors import AlignError
+
+if TYPE_CHECKING:
+    from alignment.dump.sketch.stored import StoredSketch
 
 Shape = tuple[int, ...]
 Slab = tuple[slice, ...]
 
 MAX_AXES = 32  # numpy 1's own limit
 MAX_ELEMENTS = 1 << 48
+_MANY_PIECES, _SMALL = 16, 1 << 20
+_RECENT = Recent()
 
 
 def parse_sizes(values: object) -> Shape:
     """A list of sizes or positions from a file. ValueError for anything else."""
-    if type(values) is not list or (values and (set(map(type, values)) != {int} or min(values) < 0)):
-        raise ValueError(f"{values!r:.80} is not a list of sizes")
-    return tuple(values)
+    if type(values) is list:
+        for value in values:
+            if type(value) is not int or value < 0:
+                break
+        else:
+            return tuple(values)
+    raise ValueError(f"{values!r:.80} is not a list of sizes")
 
 
 def parse_shape(values: object) -> Shape:
@@ -81,11 +91,12 @@ class Piece:
 
     shape: Shape
     offset: Shape
-    storage: Storage | None  # None when only a digest was kept
+    storage: Storage | None  # None when only a digest or a sketch was kept
     digest: str | None = None
     finite: bool | None = None
     rank: int = 0
     summand: int = 0
+    sketch: StoredSketch | None = None  # of the piece in its place in the whole
 
     @property
     def box(self) -> Slab:
@@ -120,6 +131,16 @@ class Tensor:
         return all(piece.storage is not None for piece in self.pieces)
 
     @property
+    def is_sketched(self) -> bool:
+        """Whether a sketch stands in for the values of some piece."""
+        return any(piece.sketch for piece in self.pieces)
+
+    @property
+    def is_measurable(self) -> bool:
+        """Whether every piece has values or a sketch, so that a distance can be had."""
+        return all(piece.storage is not None or piece.sketch for piece in self.pieces)
+
+    @property
     def digest(self) -> str | None:
         """The digest of the whole, which exists only where one rank held all of it."""
         return self.pieces[0].digest if len(self.pieces) == 1 else None
@@ -139,11 +160,12 @@ class Tensor:
     def part(self, piece: Piece) -> Tensor:
         """One piece as a tensor of its own."""
         alone = Piece(piece.shape, (0,) * len(piece.shape), piece.storage, piece.digest, piece.finite, piece.rank)
+        alone.sketch = piece.sketch  # it still depends on the place, so it compares only with a copy's
         return Tensor(self.key, self.dtype, piece.shape, [alone], self.native, self.sequence_axes, self.owner)
 
     def cropped(self, shape: Shape) -> Tensor:
-        """The leading corner of the tensor, to which the pieces' digests no longer apply."""
-        pieces = [replace(piece, digest=None) for piece in self.pieces]
+        """The leading corner of the tensor, to which the pieces' digests and sketches no longer apply."""
+        pieces = [replace(piece, digest=None, sketch=None) for piece in self.pieces]
         return replace(self, shape=shape, pieces=pieces, copies=[])
 
     def read(self, slab: Slab | None = None) -> np.ndarray:
@@ -154,22 +176,35 @@ class Tensor:
         slab = slab or tuple(slice(0, size) for size in self.shape)
         if len(self.pieces) == 1:
             return self._read_box(piece, slab)
-        shape = tuple(axis.stop - axis.start for axis in slab)
+        if len(self.pieces) >= _MANY_PIECES and self.size <= _SMALL:
+            whole = tuple(slice(0, size) for size in self.shape)
+            return np.array(_RECENT.get(self.pieces, self.shape, lambda: self._assemble(whole))[slab])
+        return self._assemble(slab)
+
+    def _assemble(self, slab: Slab) -> np.ndarray:
+        shape, origin = tuple(axis.stop - axis.start for axis in slab), [axis.start for axis in slab]
         summed = any(piece.summand for piece in self.pieces)
         plain = decode(np.zeros(0, DTYPES[self.dtype].storage), self.dtype).dtype
         out = np.zeros(shape, np.float64 if summed and is_float(self.dtype) else plain)
         for piece in self.pieces:
-            overlap = [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(slab, piece.box, strict=True)]
-            if all(axis.start < axis.stop for axis in overlap):
-                target = _shift(overlap, [axis.start for axis in slab])
-                values = self._read_box(piece, _shift(overlap, piece.offset))
+            overlap = []
+            for axis, start, size in zip(slab, piece.offset, piece.shape, strict=True):
+                overlap.append(slice(max(axis.start, start), min(axis.stop, start + size)))
+                if overlap[-1].start >= overlap[-1].stop:
+                    break
+            else:
+                target, values = _shift(overlap, origin), self._read_box(piece, _shift(overlap, piece.offset))
                 out[target] = out[target] + values if summed else values
         return out
 
     def _read_box(self, piece: Piece, box: Slab) -> np.ndarray:
         if piece.storage is None:
-            raise AlignError(f"{self.key}: only its digest was captured, not its values")
+            raise AlignError(
+                f"{self.key}: only its {'sketch' if piece.sketch else 'digest'} was captured, not its values"
+            )
         shape = tuple(axis.stop - axis.start for axis in box)
+        if shape == piece.shape:
+            return decode(piece.storage.read(0, math.prod(shape)), self.dtype).reshape(shape)
         first = last = 0
         for axis, size in zip(box, piece.shape, strict=True):
             first, last = first * size + axis.start, last * size + axis.stop - 1
@@ -182,7 +217,7 @@ class Tensor:
 
 
 def _shift(box: Sequence[slice], origin: Sequence[int]) -> Slab:
-    return tuple(slice(axis.start - zero, axis.stop - zero) for axis, zero in zip(box, origin, strict=True))
+    return tuple([slice(axis.start - zero, axis.stop - zero) for axis, zero in zip(box, origin, strict=True)])
 
 
 def slabs(shape: Shape, elements: int) -> Iterator[Slab]:

@@ -20,6 +20,7 @@ from alignment.dump.dtypes import DTYPES
 from alignment.dump.keys import PHASE_OF_KIND, PHASES, Key
 from alignment.dump.model import Dump, FileStorage, Piece, Tensor, parse_shape, parse_sizes
 from alignment.dump.shards import assemble
+from alignment.dump.sketch.stored import StoredSketch
 from alignment.dump.tensorfile import read_header
 from alignment.errors import AlignError
 from alignment.files import read_json_object
@@ -102,6 +103,8 @@ def check_digests(*tensors: Tensor) -> None:
 def _check_pieces(tensor: Tensor) -> None:
     for piece in (*tensor.pieces, *(copy for _, copy in tensor.copies)):
         storage = piece.storage
+        if piece.sketch:
+            piece.sketch.read()
         if not isinstance(storage, FileStorage) or not piece.digest or algorithm_of(piece.digest) not in ALGORITHMS:
             continue
         size = math.prod(piece.shape)
@@ -187,7 +190,7 @@ def _rank_tensors(directory: Path, manifest: dict[str, Any], verify: bool) -> li
     tensors = [_parse_record(record, files, manifest["rank"]) for record in _records(index, manifest)]
     suspects = [tensor for file in files for tensor in (file.to_rehash or {}).values()]
     for tensor in suspects:
-        if verify and algorithm_of(tensor.digest or "") not in ALGORITHMS:
+        if verify and tensor.has_values and algorithm_of(tensor.digest or "") not in ALGORITHMS:
             raise AlignError(f"{index}: cannot verify {tensor.key}: its digest is of an unknown algorithm")
     check_digests(*suspects)
     return tensors
@@ -208,12 +211,17 @@ def _parse_record(record: dict[str, Any], files: list[_File], rank: int) -> tupl
         piece.summand, summands = parse_sizes([place["summand"], place["summands"]])
     if axes := record.get("sequence_axes"):
         tensor.sequence_axes = tuple(axis for axis in parse_sizes(axes) if axis < len(tensor.shape))
-    if "file" in record:
-        number, position = parse_sizes([record["file"], record["at"]])
+    if "file" in record or "sketch" in record:
+        stored = record if "file" in record else record["sketch"]
+        number, position = parse_sizes([stored["file"], stored["at"]])
         file = files[number]
-        if position + math.prod(shape) * element.itemsize > file.size:
+        if stored is record:
+            piece.storage, size = FileStorage(file.path, position, element), math.prod(shape) * element.itemsize
+        else:
+            piece.sketch = StoredSketch.parse(stored, file.path, position)
+            size = piece.sketch.size * piece.sketch.storage.dtype.itemsize
+        if position + size > file.size:
             raise AlignError(f"{file.path}: the index places {key} outside the file")
-        piece.storage = FileStorage(file.path, position, element)
         if file.to_rehash is not None:
-            file.to_rehash.setdefault((position, tensor.dtype, shape, piece.digest), tensor)
+            file.to_rehash.setdefault((position, tensor.dtype, shape, stored["digest"]), tensor)
     return tensor, summands

@@ -8,7 +8,7 @@ import json
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,12 @@ import numpy as np
 
 from alignment.dump import layout
 from alignment.dump.digest import digest_of
-from alignment.dump.dtypes import DTYPES, all_finite
+from alignment.dump.dtypes import DTYPES, all_finite, decode
 from alignment.dump.keys import SUMMARY_KINDS, Key
 from alignment.dump.model import Shape
+from alignment.dump.sketch.arrays import NUMPY, Arrays
+from alignment.dump.sketch.compute import is_sketched, needs_float64, sketch_of
+from alignment.dump.sketch.stored import describe
 from alignment.dump.spool import Spool
 from alignment.dump.tensorfile import TensorFileWriter
 from alignment.errors import AlignError
@@ -66,8 +69,11 @@ class DumpWriter:
         stage: int = 0,
         run: str = "",
         digests_only: bool = False,
+        sketch: bool = False,
     ) -> None:
-        self.directory, self.rank, self.digests_only = directory, rank, digests_only
+        if sketch and digests_only:
+            raise AlignError("keep either sketches or digests only; a sketch comes with its tensor's digest")
+        self.directory, self.rank, self.digests_only, self.sketch = directory, rank, digests_only, sketch
         self._identity = {"rank": rank, "world_size": world_size, "stage": stage, "run": run}
         try:
             directory.mkdir(parents=True, exist_ok=True)
@@ -79,27 +85,42 @@ class DumpWriter:
         self._index_hash = hashlib.sha256()
         self._count = 0
         self._files: list[TensorFileWriter] = []
-        self._stored: OrderedDict[str, Fields] = OrderedDict()  # by digest
+        self._stored: OrderedDict[Hashable, Fields] = OrderedDict()
         self._failure: BaseException | None = None
         self._lock = threading.Lock()  # a backward pass may run on several threads
         self._spool = Spool()
 
-    def add(self, label: Label, raw: np.ndarray) -> None:
-        """Record stored elements. The caller may change `raw` as soon as this returns."""
-        raw = _stored(raw, label)
-        digest = digest_of([raw], label.dtype, raw.shape)
+    def add(self, label: Label, raw: np.ndarray, arrays: Arrays = NUMPY) -> None:
+        """Record stored elements. The caller may change `raw` as soon as this returns. `arrays` computes sketches."""
+        raw, dtype = _stored(raw, label), label.dtype
+        digest = digest_of([raw], dtype, raw.shape)
         if self.digests_only and label.key.kind not in SUMMARY_KINDS:
-            self.add_digest(label, raw.shape, digest, all_finite(raw, label.dtype))
-            return
-        with self._writing():
-            fields = self._stored.pop(digest, None) or {
-                "finite": all_finite(raw, label.dtype),
-                **self._store(label.key, raw, label.dtype),
-            }
-            self._stored[digest] = fields
-            if len(self._stored) > REMEMBERED:
-                self._stored.popitem(last=False)
-            self._write_record(label, raw.shape, {"digest": digest, **fields})
+            self.add_digest(label, raw.shape, digest, all_finite(raw, dtype))
+        elif self.sketch and is_sketched(label.key.kind, dtype, raw.shape):
+            self.add_sketch(label, raw.shape, digest, lambda: decode(raw, dtype), arrays)
+        else:
+            self._add_once(
+                label,
+                raw.shape,
+                digest,
+                None,
+                lambda: {"finite": all_finite(raw, dtype), **self._store(label, raw, dtype)},
+            )
+
+    def add_sketch(self, label: Label, shape: Shape, digest: str, values: Callable[[], Any], arrays: Arrays) -> None:
+        """`values` gives the tensor, and is not called if an equal one has been sketched in the same place."""
+        key, place = label.key, label.place or Place(shape, (0,) * len(shape))
+        how = place.whole, place.offset, needs_float64(key.kind, label.dtype), key.phase == "backward"
+
+        def store() -> Fields:
+            piece = values()
+            sketch = sketch_of(piece, *how, arrays)
+            if sketch is None:
+                return {"finite": bool(arrays.module.isfinite(arrays.cast(arrays.put(piece), "float64")).all())}
+            stored = self._store(label, sketch.projections, sketch.projections.dtype.name)
+            return {"finite": True, "sketch": describe(sketch) | stored}
+
+        self._add_once(label, shape, digest, how, store)
 
     def add_digest(self, label: Label, shape: Shape, digest: str, finite: bool) -> None:
         with self._writing():
@@ -153,8 +174,16 @@ class DumpWriter:
                 self._failure = error
                 raise
 
-    def _store(self, key: Key, raw: np.ndarray, dtype: str) -> Fields:
-        name = "/".join(str(part) for part in (self._count, *key) if part is not None)
+    def _add_once(self, label: Label, shape: Shape, digest: str, how: Hashable, store: Callable[[], Fields]) -> None:
+        with self._writing():
+            fields = self._stored[digest, how] = self._stored.get((digest, how)) or store()
+            self._stored.move_to_end((digest, how))
+            if len(self._stored) > REMEMBERED:
+                self._stored.popitem(last=False)
+            self._write_record(label, shape, {"digest": digest, **fields})
+
+    def _store(self, label: Label, raw: np.ndarray, dtype: str) -> Fields:
+        name = "/".join(str(part) for part in (self._count, *label.key) if part is not None)
         return {"at": self._file_for(name).append(name, raw, dtype), "file": len(self._files) - 1}
 
     def _write_record(self, label: Label, shape: Shape, content: Fields) -> None:

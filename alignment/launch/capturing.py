@@ -12,6 +12,7 @@ from pathlib import Path
 
 from alignment import locations
 from alignment.attach.options import FAILURE_SUFFIX, VARIABLE, CaptureOptions
+from alignment.capture.isolation import open_reference
 from alignment.capture.name_maps import BUNDLED, load_map
 from alignment.dump import layout
 from alignment.dump.model import Dump
@@ -81,9 +82,7 @@ def _check(options: CaptureOptions) -> None:
     for name in options.names:
         load_map(name)
     if options.isolate:
-        tensors = open_dump(Path(options.isolate)).tensors.values()
-        if not all(tensor.has_values for tensor in tensors):
-            raise AlignError(f"{options.isolate}: holds digests only, and isolation needs values")
+        open_reference(Path(options.isolate))
 
 
 def _failure(options: CaptureOptions) -> str | None:

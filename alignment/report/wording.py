@@ -66,7 +66,7 @@ def headline(result: Result) -> str:
     """One sentence to stand beside the verdict."""
     if outcome(result) == "error":
         return "The sides could not be compared."
-    compared = count(result.compared, "tensor" if result.evidence in ("tensors", "digests") else "value")
+    compared = count(result.compared, "tensor" if result.evidence in ("tensors", "sketches", "digests") else "value")
     if result.passed:
         but = f", except {accepted(result)}" if result.accepted else ""
         if result.verdict == "bitwise":

@@ -7,8 +7,10 @@ import math
 import numpy as np
 
 from alignment.compare.explain.counts import name_factor, setting_ratio
-from alignment.compare.explain.evidence import Cause
+from alignment.compare.explain.evidence import Cause, Evidence
 from alignment.compare.explain.pair import Pair, norm, number, slope
+from alignment.compare.sketches import factor_of
+from alignment.dump.model import Tensor
 
 
 def overdetermined(pair: Pair, unknowns: int) -> bool:
@@ -43,6 +45,19 @@ def constant_factor(pair: Pair) -> Cause | None:
         return None
     text = f"constant factor: {pair.other.name} is {number(shown)} times {pair.reference.name}"
     return Cause("factor", f"{text}, which equals {name}" if name else text)
+
+
+def of_sketches(evidence: Evidence, a: Tensor, b: Tensor) -> Cause:
+    """A factor is the only cause that sketches can prove."""
+    row = evidence.rows[0]
+    if row.rule or not (factor := factor_of(a, b, row.limit)):
+        return Cause(
+            "unknown", "unknown; sketches show where the sides differ, but not how: capture this module's values"
+        )
+    if abs(factor + 1) <= row.limit:
+        return Cause("sign", "the sign is reversed")
+    digits = 2 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)))
+    return Cause("factor", f"constant factor: {evidence.sides[1]} is {factor:.{digits}g} times {evidence.sides[0]}")
 
 
 def constant_offset(pair: Pair) -> Cause | None:

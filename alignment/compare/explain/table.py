@@ -103,6 +103,8 @@ def explain(evidence: Evidence) -> Cause:
         shape = common_shape(a, b)
         if shape is None:
             return form.shape(evidence, a, b)
+        if a.is_sketched or b.is_sketched:
+            return scaling.of_sketches(evidence, a, b)
         if not a.has_values or not b.has_values:
             return Cause("unknown", "unknown; only digests were captured, so there are no values to test")
         return _explain_values(evidence, shape, a, b)

@@ -48,6 +48,6 @@ def refuse_other_folders(path: Path, files: list[Path]) -> None:
 
 def read(path: Path, options: ReadOptions) -> Dump:
     dump = open_dump(folder_of(path), verify=options.verify)
-    whole = all(tensor.has_values for tensor in dump.tensors.values())
-    dump.info |= {"evidence": "tensors" if whole else "digests", "notes": list(dump.info.get("notes", ()))}
+    kept = {"sketches" if each.is_sketched else "digests" for each in dump.tensors.values() if not each.has_values}
+    dump.info |= {"evidence": min(kept, default="tensors"), "notes": list(dump.info.get("notes", ()))}
     return dump
