@@ -72,7 +72,15 @@ def load_platform(choice: str) -> Platform:
         # A vendor's machine may show CUDA's device files too, so cuda is asked last.
         platforms = map(load_platform, reversed(bundled_platforms()))
         return next((platform for platform in platforms if platform.detected()), None) or load_platform("cpu")
-    path = Path(choice) if choice.endswith(PLATFORM_SUFFIXES) else _bundled_file(choice, "no platform")
+    return _read_platform(Path(choice)) if choice.endswith(PLATFORM_SUFFIXES) else _bundled_platform(choice)
+
+
+@functools.cache
+def _bundled_platform(name: str) -> Platform:
+    return _read_platform(_bundled_file(name, "no platform"))
+
+
+def _read_platform(path: Path) -> Platform:
     profile = read_yaml_mapping(path)
     if "extends" in profile:
         parent = _bundled_file(str(profile.pop("extends")), f"{path}: extends: no bundled platform")

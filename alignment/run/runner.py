@@ -61,11 +61,10 @@ class Request:
 class Runner:
     def __init__(self, plan: Plan, directory: Path, choices: LaunchChoices, progress: Progress, *, fresh: bool) -> None:
         self.plan, self.directory, self.progress, self._fresh = plan, directory, progress, fresh
-        self.prepared: dict[str, PreparedSide] = {}
-        for name, side in plan.sides.items():
-            self.prepared[name] = prepare_side(plan.case, name, side.parallel.world_size, directory, choices)
-            if side.backend and (fresh or not reuse.ran_before(self._job(Request(name)), self.prepared[name])):
-                start_importing(self.prepared[name])
+        self.prepared = self._prepare_sides(choices)
+        for name, side in self.prepared.items():
+            if side.framework and (fresh or not reuse.ran_before(self._job(Request(name)), side)):
+                start_importing(side)
         self.skipped = plan.write_inputs(directory / INPUTS)
         self.reused: dict[str, Path] = {}  # a request's folder -> the run that its dump came from
         self.absent_gradients: dict[str, set[Key]] = {}
@@ -73,6 +72,17 @@ class Runner:
         self._has_command = any(side.command for side in plan.case.sides.values())
         self._gpu = threading.Lock()
         self._digests: dict[object, str] = {}
+
+    def _prepare_sides(self, choices: LaunchChoices) -> dict[str, PreparedSide]:
+        def prepare(name: str) -> PreparedSide:
+            world_size = self.plan.sides[name].parallel.world_size
+            return prepare_side(self.plan.case, name, world_size, self.directory, choices)
+
+        # A user's hooks may build on each other and run for long, and so may tuning: those go one side after the other.
+        options = choices.options(self.plan.case)
+        with ThreadPoolExecutor() as pool:
+            each = map if options.hooks or options.tuning else pool.map
+            return dict(zip(self.plan.sides, each(prepare, self.plan.sides), strict=True))
 
     def run(self, *requests: Request) -> list[Dump]:
         """The first failure stops the other workers, and is the one that is raised."""

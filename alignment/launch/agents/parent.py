@@ -7,6 +7,7 @@ its imports read. Each later one answers a request, with the new node's process 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import json
 import os
 import signal
@@ -29,7 +30,7 @@ def _printed() -> bytes:
 
 def _serve(harness: socket.socket, code: preload.LoadedCode) -> None:
     inherited = forked.Inherited(_printed(), {signum: signal.getsignal(signum) for signum in forked.SIGNALS})
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # a node gives its status to the harness itself
+    signal.signal(signal.SIGCHLD, lambda *_: _reap())
     signal.signal(signal.SIGTERM, lambda *_: _leave())
     while True:
         request, descriptors, _, _ = socket.recv_fds(harness, MESSAGE_BYTES, 2)
@@ -48,9 +49,16 @@ def _serve(harness: socket.socket, code: preload.LoadedCode) -> None:
         harness.send(json.dumps(answer).encode())
 
 
+def _reap() -> None:
+    """A node gives its status to the harness itself."""
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
 def _leave(pid: int = os.getpid()) -> NoReturn:
     """Libraries remove their temporary files at exit. Freeing their objects as well would take a second."""
-    if pid == os.getpid():
+    if pid == os.getpid():  # a node has this handler too, until its keeper replaces it
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         atexit._run_exitfuncs()
     os._exit(0)
