@@ -13,6 +13,7 @@ usage: ./build.sh [COMMAND [PYTEST ARGUMENTS]]
   (none)    create or refresh the environments; the command is then .venv/bin/align
   align     the same, then: pytest alignment/ -k glm
   test      the same, then lint, types and all tests but the heavy ones
+  quick     the harness environment alone, then lint, types and the tests that start no framework
   lint      the harness environment alone, then lint and types
   harness   the harness environment alone
 END
@@ -123,6 +124,26 @@ lint() {
     check actionlint lint_workflows
 }
 
+verdict() {
+    ((${#failed[@]})) || return 0
+    printf 'FAILED: %s\n' "${failed[@]}" >&2
+    return 1
+}
+
+# The linters run beside the tests, which often wait, and their output follows pytest's.
+# A file's tests stay on one worker, because they often share a run. More than two workers would need more memory than
+# a small machine has: each keeps its own frameworks loaded.
+lint_and_test() {
+    local linting
+    lint_log=$(mktemp)
+    trap 'rm -f "$lint_log"' EXIT
+    (lint && verdict) >"$lint_log" 2>&1 &
+    linting=$!
+    check pytest .venv/bin/pytest --numprocesses 2 --dist loadfile "$@"
+    wait "$linting" || failed+=("lint or types")
+    cat "$lint_log" >&2
+}
+
 case ${1:-} in
 "") environments ;;
 harness) harness ;;
@@ -134,16 +155,16 @@ lint)
     harness
     lint
     ;;
+quick)
+    harness
+    lint_and_test -m "not stack" "${@:2}"
+    ;;
 test)
     environments
-    lint
-    check pytest .venv/bin/pytest -m "not heavy" "${@:2}"
+    lint_and_test -m "not heavy" "${@:2}"
     ;;
 -h | --help) usage ;;
 *) usage >&2 && exit 2 ;;
 esac
 
-if ((${#failed[@]})); then
-    printf 'FAILED: %s\n' "${failed[@]}" >&2
-    exit 1
-fi
+verdict

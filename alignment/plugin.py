@@ -28,6 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "heavy: an alignment case that needs a download or much memory")
+    config.addinivalue_line("markers", "stack: starts a framework, as every alignment case does")
     given = [config.invocation_params.dir / folder for folder in config.getoption("align_cases")]
     folders = [folder.resolve() for folder in (*given, *config.getini("align_cases"))]
     if not folders:

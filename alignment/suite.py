@@ -57,6 +57,7 @@ class CaseTests(pytest.Collector):
         self.shown_by: str | None = None  # the test whose failure gives the whole result
 
     def collect(self) -> Iterator[pytest.Item]:
+        self.add_marker("stack")
         names = [SIDES_AGREE, BASELINE]
         # A file that does not load fails its own tests. An error here would stop every other case too.
         with contextlib.suppress(AlignError):

@@ -21,6 +21,17 @@ class Exit(NamedTuple):
         return json.loads(self.out)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A test without the `stack` marker finds no framework, as under `./build.sh quick` on a new machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("stack"):
+            patch.setenv("ALIGN_ENVS", "/only-tests-marked-stack-have-frameworks")
+            for framework in ("TORCH", "PADDLE"):
+                patch.delenv(f"ALIGN_{framework}_PYTHON", raising=False)
+        return (yield)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_parents():
     """Every run that a test makes in this process is forked from the same parents."""
