@@ -1,6 +1,6 @@
 """Kill `align run` and `align freeze` at random moments, and look for a false pass or a damaged baseline.
 
-python benchmarks/kills.py [--kills 50] [--case glm45_air] [--seed 0]
+python benchmarks/kills.py [--kills 50] [--case glm45_air] [--seed 0] [--executor process]
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import os
 import random
 import shutil
 import signal
@@ -31,14 +32,17 @@ from alignment.errors import AlignError
 from alignment.result import RESULT_FILE, Result
 from alignment.yamlio import read_yaml_mapping
 
-# A signal, and whom it is sent to: a lost node, the OOM killer's two choices, a scheduler, and Ctrl-C.
+# A signal, and whom it is sent to: a lost node, the OOM killer's three choices, a scheduler, and Ctrl-C.
 BLOWS = [
     (signal.SIGKILL, "everything"),
     (signal.SIGKILL, "the workers"),
+    (signal.SIGKILL, "the parents"),
     (signal.SIGKILL, "the harness"),
     (signal.SIGTERM, "the harness"),
     (signal.SIGINT, "the harness"),
 ]
+# Every process of a command inherits this variable, and so is found even after it has lost its parent.
+MARK = "ALIGN_KILLS_FOLDER"
 
 
 class Violation(Exception):
@@ -57,14 +61,16 @@ class Command:
     folder: Path
     opening: str
     window: float = 0.0
+    kills_with_parents: int = 0  # those that came while a framework was imported and waiting, or being imported
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[psutil.Popen]:
         known = set(self.folder.glob(self.opening))
         command = [sys.executable, "-m", "alignment", *map(str, self.words)]
+        env = {**os.environ, MARK: str(self.folder)}
         with (
             (self.folder / "log").open("w") as log,
-            psutil.Popen(command, cwd=self.folder, stdout=log, stderr=subprocess.STDOUT) as process,
+            psutil.Popen(command, cwd=self.folder, env=env, stdout=log, stderr=subprocess.STDOUT) as process,
         ):
             while process.poll() is None and not set(self.folder.glob(self.opening)) - known:
                 time.sleep(0.01)
@@ -77,33 +83,45 @@ class Command:
         self.window = time.monotonic() - start
         if process.returncode:
             raise SystemExit(f"align {self.words[0]} failed undisturbed:\n{(self.folder / 'log').read_text()}")
+        if self._processes():
+            raise SystemExit(f"align {self.words[0]} left processes behind, undisturbed")
+
+    def _processes(self) -> list[psutil.Process]:
+        found = psutil.process_iter(["environ"])
+        return [each for each in found if (each.info["environ"] or {}).get(MARK) == str(self.folder)]
 
     def kill(self, rng: random.Random, blow: tuple[signal.Signals, str]) -> int:
         """Strike within the window, wait until every process has gone, and return the exit status."""
         number, whom = blow
-        workers = []
         with self._opened() as process:
             time.sleep(delay := rng.uniform(0, self.window))
             if process.poll() is not None:
                 self.window = delay
                 raise TooLate
-            with contextlib.suppress(psutil.NoSuchProcess):
-                workers = process.children(recursive=True)
-            if whom == "the workers" and not workers:
+            workers = [each for each in self._processes() if each.pid != process.pid]
+            parents = list(filter(_is_parent, workers))
+            victims = {"everything": [process, *workers], "the workers": workers, "the parents": parents}
+            if not (struck := victims.get(whom, [process])):
                 raise TooLate
-            for victim in {"everything": [process, *workers], "the workers": workers, "the harness": [process]}[whom]:
+            for victim in struck:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     victim.send_signal(number)
-        if survivors := [each for each in psutil.wait_procs(workers, timeout=30)[1] if _running(each)]:
+        self.kills_with_parents += bool(parents)
+        deadline = time.monotonic() + 30
+        while (survivors := self._processes()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if survivors:
             for survivor in survivors:
                 survivor.kill()
             raise Violation(f"{len(survivors)} processes outlived the run")
         return process.returncode
 
 
-def _running(process: psutil.Process) -> bool:
+def _is_parent(process: psutil.Process) -> bool:
+    """Whether workers are forked from it. They have the same command line as it has."""
     try:
-        return process.status() != psutil.STATUS_ZOMBIE
+        words, above = process.cmdline(), process.parent()
+        return len(words) > 1 and words[1].endswith("parent.py") and above is not None and above.cmdline() != words
     except psutil.NoSuchProcess:
         return False
 
@@ -120,13 +138,16 @@ def is_whole(dump: Path, truth: Path) -> bool:
 
 
 class Trial:
-    def __init__(self, folder: Path, case: str) -> None:
+    def __init__(self, folder: Path, case: str, executor: str) -> None:
         self.folder, self.path, self.truth = folder, folder / "case.yaml", folder / "truth"
         self.case = read_yaml_mapping(locations.bundled() / "configs" / f"{case}.yaml")
         self.store = Store.beside(self.path)
-        words = ["run", self.path, "--no-baseline", "--fresh", "--out", folder / "out"]
+        words = ["run", self.path, "--no-baseline", "--fresh", "--out", folder / "out", "--executor", executor]
+        self.start = Command(words, folder, "out/inputs")
         self.capture = Command(words, folder, "out/*/dump/rank0.index.jsonl")
-        self.freeze = Command(["freeze", self.path, "--tensors"], folder, f"runs/case/[0-9]*/{RESULT_FILE}")
+        self.freeze = Command(
+            ["freeze", self.path, "--tensors", "--executor", executor], folder, f"runs/case/[0-9]*/{RESULT_FILE}"
+        )
 
     def prepare(self) -> None:
         """The baseline that a freeze replaces has one step, and the new one two, so that they can be told apart."""
@@ -134,7 +155,10 @@ class Trial:
         self.freeze.finish()
         self.old = self.store.lifted.read_bytes()
         self._set_steps(2)
+        self.start.finish()
+        shutil.rmtree(self.folder / "out")
         self.capture.finish()
+        self.start.window = max(self.start.window - self.capture.window, 1.0)
         (self.folder / "out").rename(self.truth)
         self.freeze.finish()
         self.new = read_baseline(self.store.lifted).sides
@@ -146,7 +170,7 @@ class Trial:
     def kill_capture(self, rng: random.Random) -> str:
         out = self.folder / "out"
         shutil.rmtree(out, ignore_errors=True)
-        status = self.capture.kill(rng, rng.choice(BLOWS))
+        status = rng.choice([self.start, self.capture, self.capture]).kill(rng, rng.choice(BLOWS))
         whole = [is_whole(out / side / "dump", self.truth / side / "dump") for side in self.case["sides"]]
         saved = (out / RESULT_FILE).exists() and Result.load(out).passed
         if (saved or status == 0) and not (saved and all(whole)):
@@ -157,7 +181,7 @@ class Trial:
         shutil.rmtree(self.store.folder, ignore_errors=True)
         self.store.folder.mkdir()
         self.store.lifted.write_bytes(self.old)
-        status = self.freeze.kill(rng, rng.choice([blow for blow in BLOWS if blow[1] != "the workers"]))
+        status = self.freeze.kill(rng, rng.choice([blow for blow in BLOWS if blow[1] in ("everything", "the harness")]))
         for kept in self.store.folder.glob("tensors/*/[!.]*"):
             if not is_whole(kept, self.truth / kept.name / "dump"):
                 raise Violation(f"{kept} is incomplete")
@@ -177,12 +201,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Kill runs and freezes at random moments. Exits 1 on any violation.")
     parser.add_argument("--kills", type=int, default=50, help="half in capture, half in freezing")
     parser.add_argument("--case", default="glm45_air", help="a bundled lifted case")
+    parser.add_argument("--executor", choices=("fork", "process"), default="fork")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scratch", help="where the runs go (default: the temporary directory)")
     args = parser.parse_args()
     rng, outcomes = random.Random(args.seed), Counter[str]()
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
-        trial = Trial(Path(folder).resolve(), args.case)
+        trial = Trial(Path(folder).resolve(), args.case, args.executor)
         trial.prepare()
         while (number := outcomes.total()) < args.kills:
             try:
@@ -196,6 +221,10 @@ def main() -> int:
         trial.recover()
     for outcome, count in sorted(outcomes.items()):
         print(f"{count:4}  {outcome}")
+    with_parents = sum(command.kills_with_parents for command in (trial.start, trial.capture, trial.freeze))
+    print(f"{with_parents:4}  of these kills came while a parent process was alive")
+    if args.executor == "fork" and not with_parents:
+        raise SystemExit("no kill met the fork executor")
     return int(any(outcome.startswith("VIOLATION") for outcome in outcomes))
 
 
