@@ -18,6 +18,7 @@ from alignment.dump.model import Dump, Tensor, slabs
 # These, the seeds and the grouping below are part of the file format.
 _BLOCK = 1 << 14
 _PROJECTIONS = 3
+_MASKED = -1.0  # stands for -inf, so that a mask keeps its places and leaves the rest visible
 _FIRST_NUMBER = re.compile(r"^(.*?\.\d+)(\.|$)")
 
 
@@ -71,6 +72,7 @@ def fingerprint(slot: Slot, tensors: Iterable[Tensor]) -> Fields:
         for tensor in tensors:
             for number, slab in enumerate(slabs(tensor.shape, _BLOCK)):
                 values = tensor.read(slab).astype(np.float64, copy=False).reshape(-1)
+                values = values if tensor.finite else np.where(np.isneginf(values), _MASKED, values)
                 seed = hashlib.sha256(f"{tensor.key.name}/{tensor.key.micro}/{number}".encode()).digest()
                 start = int.from_bytes(seed[:4], "little") % (3 * _BLOCK)
                 projections += _directions()[:, start : start + values.size] @ values

@@ -10,19 +10,25 @@ import numpy as np
 from alignment.compare.measure import SLAB_ELEMENTS
 from alignment.dump.model import Tensor, slabs
 
+STANDARD_ERRORS = 6.0  # by which a drift must stand out of the noise
+ENOUGH_ELEMENTS = 32  # to estimate a standard error from
+
 
 class Drift(NamedTuple):
     """The part of the error that points one way, as a share of the truth's size."""
 
     size: float
     uncertainty: float  # its standard error, if the rest of the error is noise
+    words: tuple[str, str]  # for a positive and a negative size
+
+    def __str__(self) -> str:
+        return f"on average {abs(self.size):.2g} of their size too {self.words[self.size < 0]}"
 
 
 class Deviation(NamedTuple):
     rel_l2: float
     rel_max: float
-    scale: Drift  # along the truth itself
-    offset: Drift  # the same amount on every element
+    drifts: tuple[Drift, Drift]  # a factor on the truth, and the same amount added to every element
     elements: float  # how many carry the tensor's weight: 1 for a single spike, a third of all for a Gaussian
 
     @property
@@ -52,7 +58,8 @@ def deviation(native: Tensor, truth: Tensor) -> Deviation | None:
         return None
     typical = math.sqrt(squares / level.power)
     sizes = math.sqrt(error_squares / squares), float(worst)
-    return Deviation(*sizes, along.drift(1.0), level.drift(typical), float(squares * squares / fourths))
+    drifts = along.drift(1.0, ("large", "small")), level.drift(typical, ("high", "low"))
+    return Deviation(*sizes, drifts, float(squares * squares / fourths))
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> float:
@@ -76,5 +83,5 @@ class _Projection:
         left = (error - product / power * direction) * direction
         self._variances += [_dot(part, part) for part in (left, left.sum(axis=0), left.sum(axis=1))]
 
-    def drift(self, unit: float) -> Drift:
-        return Drift(self.product / self.power / unit, math.sqrt(self._variances.max()) / self.power / unit)
+    def drift(self, unit: float, words: tuple[str, str]) -> Drift:
+        return Drift(self.product / self.power / unit, math.sqrt(self._variances.max()) / self.power / unit, words)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from alignment.compare.deviation import Deviation, deviation
+from alignment.compare.deviation import ENOUGH_ELEMENTS, STANDARD_ERRORS, Deviation, deviation
 from alignment.compare.explain import flip_margins
 from alignment.compare.judge import judge
 from alignment.compare.limits import LIFTED_LIMIT, default_limit, shared_precision
@@ -27,9 +27,7 @@ from alignment.result import Row
 LOSS_RATIO = 16.0
 # The same for the L2 noise of a 16-bit run, which comes from a few roundings of whole tensors and varies far less
 # than float32's order of summation does. It applies where the noise is averaged over enough elements.
-NARROW_L2_RATIO, _ENOUGH_ELEMENTS = 4.0, 32
-# A drift counts when it is more than one rounding of a constant, plus this many standard errors.
-_STANDARD_ERRORS = 6.0
+NARROW_L2_RATIO = 4.0
 _LEAST_DRIFT = 1e-6  # float32 kernels approximate exp and rsqrt to a few roundings, and not always without drift
 
 
@@ -64,7 +62,11 @@ class _Sample(NamedTuple):
 
 def arbitrate(a: Measured, b: Measured) -> Arbitration:
     logic = _forgive_near_ties(judge(a.truth, b.truth), a.truth, b.truth)
-    rows = {row.key: row for row in judge(a.native, b.native)}
+    # A drift between the native results may come from the logic. Each side's own is measured below.
+    plain = (
+        row._replace(problem="", detail="") if row.problem == "drift" else row for row in judge(a.native, b.native)
+    )
+    rows = {row.key: row for row in plain}
     noisy = {row.key for row in logic if row.rule != "zero"} & rows.keys()
     measurable = [row for key, row in rows.items() if key in noisy and not row.problem and row.limit]
     judged = _Judged(a, b, [row for row in measurable if row.rule != "change"])
@@ -128,7 +130,7 @@ class _Judged:
             sample.sides, self._sides, self._sides[::-1], usual[::-1], strict=True
         ):
             tests = [(own.noise, noise, LOSS_RATIO)]
-            if own.elements >= _ENOUGH_ELEMENTS and l2 >= roundoff("float16") / 4 and self._run_roundoff > _LEAST_DRIFT:
+            if own.elements >= ENOUGH_ELEMENTS and l2 >= roundoff("float16") / 4 and self._run_roundoff > _LEAST_DRIFT:
                 tests.append((own.rel_l2, max(l2, self._run_roundoff), NARROW_L2_RATIO))
             for found, yardstick, ratio in tests:
                 if found > ratio * yardstick:
@@ -146,21 +148,15 @@ class _Judged:
         # A float32 tensor that was computed from 16-bit ones has their rounding, and shows it in its noise.
         floor = max(_LEAST_DRIFT, rounding, min(2 * quieter, self._run_roundoff))
         elements = min(each.elements for each in sample.sides)
-        for what in ("scale", "offset"):
-            ours, theirs = (getattr(each, what) for each in sample.sides)
-            limit = floor + _STANDARD_ERRORS * math.hypot(ours.uncertainty, theirs.uncertainty)
-            if elements < _ENOUGH_ELEMENTS:  # too few to estimate a standard error from
+        for ours, theirs in zip(*(each.drifts for each in sample.sides), strict=True):
+            limit = floor + STANDARD_ERRORS * math.hypot(ours.uncertainty, theirs.uncertainty)
+            if elements < ENOUGH_ELEMENTS:
                 limit = max(limit, floor + LOSS_RATIO / 2 * quieter / math.sqrt(elements))
             if abs(ours.size - theirs.size) > limit:
                 worse = int(abs(theirs.size) > abs(ours.size))
-                side, size = self._sides[worse], (ours, theirs)[worse].size
+                side, drift = self._sides[worse], (ours, theirs)[worse]
                 self.lossy[row.key] = side.name
-                how = f"{abs(size):.2g} of their size too " + (
-                    ("large" if size > 0 else "small") if what == "scale" else ("high" if size > 0 else "low")
-                )
-                detail = (
-                    f"{side.name}'s values are on average {how}, against its own lifted result from the same inputs"
-                )
+                detail = f"{side.name}'s values are {drift}, against its own lifted result from the same inputs"
                 return row._replace(status="diverged", problem="drift", limit=limit, detail=detail)
         return None
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from alignment.compare.cancellation import is_proportional
-from alignment.compare.limits import cancellation
+from alignment.compare.deviation import ENOUGH_ELEMENTS, STANDARD_ERRORS, deviation
+from alignment.compare.limits import cancellation, default_limit
 from alignment.compare.measure import SLAB_ELEMENTS, Distance, known_identical, measure, measure_all
 from alignment.compare.outliers import Cut, cuts_of, may_hide, rest_of, same_infinite_mask
 from alignment.compare.sketches import judge_sketches
@@ -20,6 +21,7 @@ from alignment.result import Row
 Pair = tuple[Tensor, Tensor]
 Names = tuple[str, str]
 
+_DRIFT_ROUNDINGS = 1.5  # a constant that one side rounds, and some more for those of earlier modules
 _HIDDEN = 4  # a tensor that fails anyway is described by its rest, if that is this many times worse
 
 
@@ -41,10 +43,10 @@ def judge_values(a: Tensor, b: Tensor, distance: Distance | None, limit: float, 
         return Row(a.key, "bitwise", limit=limit)
     if a.key.kind == "choice" and a.shape:
         return _judge_choice(a, b, names)
-    row = _judge_distance(a, distance, limit)
+    row = _judge_drift(_judge_distance(a, distance, limit), a, b, names)
     # Also where the whole fails, since a waiver's bound and the cause both go by the error.
     for cut in cuts_of(a) if distance.abs_max and a.size > 1 and may_hide(distance, limit) else ():
-        rest = _judge_rest(a, b, cut, limit)
+        rest = _judge_rest(a, b, cut, limit, names)
         if rest and rest.status == "diverged" and (row.status == "rounding" or rest.error > _HIDDEN * row.error):
             row = rest
     return row
@@ -70,7 +72,25 @@ def _judge_distance(a: Tensor, distance: Distance, limit: float) -> Row:
     )
 
 
-def _judge_rest(a: Tensor, b: Tensor, cut: Cut, limit: float) -> Row | None:
+def _judge_drift(row: Row, a: Tensor, b: Tensor, names: Names) -> Row:
+    """The default limit of a 16-bit type is several roundings. Rounding does not push all elements one way that far."""
+    rounding = max(roundoff(a.dtype), roundoff(b.dtype))
+    floor = _DRIFT_ROUNDINGS * rounding
+    if (
+        rounding < roundoff("float16")
+        or row.status != "rounding"
+        or row.rel_l2 <= floor
+        or row.limit != default_limit(a, b)
+    ):
+        return row
+    found = deviation(b, a)
+    for drift in found.drifts if found and found.elements >= ENOUGH_ELEMENTS else ():
+        if abs(drift.size) > (limit := floor + STANDARD_ERRORS * drift.uncertainty):
+            return failed(row._replace(limit=limit), "drift", f"{names[1]}'s values are {drift}, against {names[0]}'s")
+    return row
+
+
+def _judge_rest(a: Tensor, b: Tensor, cut: Cut, limit: float, names: Names) -> Row | None:
     """None where the rest is a gradient that is zero but for the rounding of the larger values."""
     rest = rest_of(a, a, cut.size), rest_of(b, a, cut.size)
     distance = measure(*rest)
@@ -79,7 +99,8 @@ def _judge_rest(a: Tensor, b: Tensor, cut: Cut, limit: float) -> Row | None:
     if row.status == "diverged" and cancelled and not is_proportional(*rest):
         return None
     detail = f"judged without its {cut.what}, the values of size {cut.size:.3g} or more"
-    return row._replace(rule="rest", below=cut.size, detail=detail)
+    row = row._replace(rule="rest", below=cut.size, detail=detail)
+    return _judge_drift(row, *rest, names)
 
 
 def _judge_nonfinite(a: Tensor, b: Tensor, distance: Distance, limit: float, names: Names) -> Row:
@@ -89,7 +110,7 @@ def _judge_nonfinite(a: Tensor, b: Tensor, distance: Distance, limit: float, nam
     rest = rest_of(a, a, math.inf), rest_of(b, a, math.inf)
     row = judge_values(*rest, measure(*rest), limit, names)
     detail = f"judged without its mask, {distance.nonfinite[0]:,} elements that are -inf on both sides"
-    return row if row.below else row._replace(rule="mask", below=math.inf, detail=detail)
+    return row if row.below else row._replace(rule="mask", below=math.inf, detail=row.detail or detail)
 
 
 def _judge_digests(a: Tensor, b: Tensor, limit: float, names: Names) -> Row:

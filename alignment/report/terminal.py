@@ -104,7 +104,8 @@ def _footer(result: Result) -> Iterator[str]:
         if side.files:
             more = f" and {len(side.files) - _FILES_NAMED:,} more" if len(side.files) > _FILES_NAMED else ""
             yield f"read      {name}: {', '.join(side.files[:_FILES_NAMED])}{more}"
-    yield from (f"left out  {part}" for part in result.not_compared if part not in (result.error or ""))
+    said = "\n".join([result.error or "", *result.notes, *result.untested])
+    yield from (f"left out  {part}" for part in result.not_compared if part not in said)
     yield from (f"note      {note}" for note in result.notes)
     yield from (f"untested  {warning}" for warning in result.untested)
     if result.rerun:

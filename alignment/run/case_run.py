@@ -137,7 +137,8 @@ def _judge(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
     result.notes += scalar_notes(outcome.lifted)
     result.untested += [*diagnosis.untested, *training_gaps(outcome.lifted[reference]), *row_gaps(result.rows)]
     result.untested += recipe_gaps(plan.sides[reference])
-    result.untested += runner.common_taps.warnings if runner.common_taps else []
+    result.not_compared = runner.common_taps.warnings if runner.common_taps else []
+    result.untested += result.not_compared
 
 
 def _side(runner: Runner, name: str, dump: Dump | None) -> Side:

@@ -113,3 +113,9 @@ def test_a_version_1_baseline_still_matches_its_tensors():
 def test_committed_baselines_are_small():
     sizes = [path.stat().st_size for path in (locations.bundled() / "baselines").glob("*.tsv")]
     assert sizes and max(sizes) < 512 << 10
+
+
+def test_an_infinite_mask_keeps_its_places_and_hides_nothing():
+    masked = np.array([1.5, -np.inf, 2.5, 3.5])
+    assert estimate(masked, masked.copy()) == 0
+    assert estimate(masked, masked * (1 + 1e-8)) > 1e-10 and estimate(masked, masked[[1, 0, 2, 3]]) > 0.1

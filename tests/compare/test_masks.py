@@ -131,3 +131,13 @@ def test_a_narrow_tensor_in_a_lifted_run_is_held_to_the_runs_limit(their_dtype):
 )
 def test_a_dtype_that_is_foreign_to_the_run_earns_no_wider_limit(precision, ours, theirs, status):
     assert diff(np.ones(8), np.ones(8), ours, precision=precision, their_dtype=theirs).exit_status == status
+
+
+@pytest.mark.parametrize("cover", [np.asarray, COVERS["lowest"], COVERS["infinite"]])
+@pytest.mark.parametrize(("dtype", "factor"), [("bfloat16", 1.01), ("bfloat16", 0.99), ("float16", 1.002)])
+def test_a_16_bit_tensor_that_drifts_within_its_limit_fails(dtype, factor, cover):
+    noise = (factor - 1) / 3 * np.random.default_rng(1).normal(size=VALUES.shape)
+    with np.errstate(over="ignore"):
+        assert diff(cover(VALUES), cover(VALUES * (1 + noise)), dtype).passed
+        finding = diff(cover(VALUES), cover(VALUES * factor), dtype).findings[0]
+    assert (finding.cause_kind, "too large" in finding.cause) == ("drift", factor > 1)
