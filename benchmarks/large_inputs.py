@@ -8,9 +8,11 @@ Exits 1 if a target is missed. The targets hold at scale 1, on idle cores.
 from __future__ import annotations
 
 import argparse
+import hashlib
 import json
 import math
 import os
+import struct
 import subprocess
 import sys
 import tempfile
@@ -67,6 +69,15 @@ def json_line(step: int, last: int, loss: float) -> str:
     return json.dumps(record | {"iteration": f"{step}/{last}", "elapsed_time": "1h 2m 3s", "memory(GiB)": 61.2}) + "\n"
 
 
+def anchors(step: int, last: int, loss: float) -> str:
+    bits = struct.pack("<f", loss)
+    tokens, final = (hashlib.md5(data).hexdigest() for data in (bits * 8, bits))
+    return (
+        f"per_token_loss: rank=0 shape=[1, 8] md5={tokens}\n"
+        f"final_loss: rank=0 val={struct.unpack('<f', bits)[0]} md5={final}\n"
+    )
+
+
 class Case(NamedTuple):
     title: str
     line: Callable[[int, int, float], str]
@@ -76,6 +87,7 @@ class Case(NamedTuple):
     size: int = 0  # the lines between the records fill the file up to this
     drift: float = 2e-6  # of the second side's losses
     status: int = 0
+    terms: int = 3  # the loss, the norm and the learning rate
 
 
 def cases(scale: float, only: Sequence[str]) -> Iterator[Case]:
@@ -86,6 +98,7 @@ def cases(scale: float, only: Sequence[str]) -> Iterator[Case]:
         steps = int(STEPS * scale)
         for name, line in (("Megatron", megatron), ("PaddleFormers", paddleformers), ("logging.jsonl", json_line)):
             yield Case(f"{steps:,} steps, {name}", line, steps, STEPS_SECONDS, STEPS_MEGABYTES)
+        yield Case(f"{steps:,} steps, anchors", anchors, steps, STEPS_SECONDS, STEPS_MEGABYTES, drift=0, terms=2)
         yield Case(f"{steps:,} steps that differ", megatron, steps, STEPS_SECONDS, STEPS_MEGABYTES, 0, 0.01, 1)
 
 
@@ -114,7 +127,7 @@ def measure(case: Case, folder: Path) -> bool:
     write(b, case, case.drift)
     yardstick, _ = run(["-c", READ_LINES, a, b])
     cost, output = run(["-m", "alignment", "diff", a, b], case.status)
-    if f" {3 * case.steps:,} tensors" not in output:  # the loss, the norm and the learning rate
+    if f" {case.terms * case.steps:,} tensors" not in output:
         raise SystemExit(f"{case.title}: not every step was compared\n{output}")
     met = cost.seconds <= case.seconds and cost.megabytes <= case.megabytes
     target = f"{case.seconds:g} s" + (f" and {case.megabytes:g} MB" if math.isfinite(case.megabytes) else "")

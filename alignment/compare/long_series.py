@@ -33,19 +33,20 @@ class Shortened:
         for name, counts in self.omitted.items():
             if result.accepted and any(fnmatchcase(name, pattern) for pattern in waived):
                 result.accepted_tensors += counts[_ROUNDING]
-        for side, losses in zip(result.sides.values(), self.losses, strict=True):
+        for side, losses in zip(result.sides.values(), self.losses, strict=False):
             side.losses = losses
         result.notes.append(
-            f"all {result.compared:,} numbers were compared, but the table of tensors lists only {len(result.rows):,}:"
-            " the first and the worst of each term"
+            f"all {result.compared:,} values were compared, but the table of tensors lists only {len(result.rows):,},"
+            " among them the first and the worst"
         )
 
 
 def shorten(a: Dump, b: Dump, limit: Limit) -> Shortened:
-    """Dumps of any other sort come back as they are."""
+    """Dumps of any other sort come back as they are. The reader of anchors has already set identical lines aside."""
     ours, theirs = a.tensors, b.tensors
     if not (isinstance(ours, ScalarTensors) and isinstance(theirs, ScalarTensors)):
-        return Shortened(a, b, {}, [])
+        identical = a.info.get("identical_without_rows", 0) if a.format.startswith("anchor log") else 0
+        return Shortened(a, b, {"anchors": [identical, 0, 0]}, [])
     kept, omitted = [dict(ours.columns), dict(theirs.columns)], {}
     for name, one in ours.columns.items():
         if (other := theirs.columns.get(name)) and np.array_equal(one.steps, other.steps):

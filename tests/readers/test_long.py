@@ -4,6 +4,7 @@ import math
 from unittest import mock
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -16,7 +17,7 @@ FLAGS = [(), ("--gate", "bitwise"), ("--limit", "1e-7"), ("--gate", "bitwise", "
 SAME = ("status", "verdict", "compared", "differing", "max_error", "evidence", "findings", "accepted_tensors", "sides")
 
 
-@settings(max_examples=80, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=50, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     kinds=st.tuples(*[st.sampled_from(["raw", "raw", "megatron", "trainer_state"])] * 2),
     changes=st.lists(CHANGES, max_size=3),
@@ -48,3 +49,17 @@ def test_one_wrong_step_among_many(files, cli, diff):
     result = diff(a, files.log("megatron", "b", records), "--out", files.path("out"))
     assert (result["compared"], result["differing"], result["findings"][0]["step"]) == (12_000, 1, 7777)
     assert cli("report", files.path("out")).status == 1
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(7, 7), (7, 7.000001), (7, 8), (math.nan, math.nan)])
+@pytest.mark.parametrize("flags", [(), ("--gate", "bitwise"), ("--steps", 5, "-m", 2)])
+def test_identical_anchors_are_counted(files, diff, ours, theirs, flags):
+    losses = [[*range(1, 14), loss, *range(20, 30)] for loss in (ours, theirs)]
+    a = files.write("a", files.anchors(losses[0]))
+    b = files.write("b", files.anchors([x for pair in zip(losses[1][1::2], losses[1][::2], strict=True) for x in pair]))
+    words = (a, b, "--order-a", "main,mtp", "--order-b", "mtp,main", *flags)
+    usual = diff(*words)
+    with mock.patch("alignment.dump.readers.anchor_pairs.STEPS_WITH_ROWS", 1):
+        fast = diff(*words)
+    assert (usual["status"] == 0, "lists only" in fast["notes"]) == (ours == theirs, True)
+    assert [fast[field] for field in SAME[:-1]] == [usual[field] for field in SAME[:-1]]

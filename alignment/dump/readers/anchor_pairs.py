@@ -4,13 +4,48 @@ from __future__ import annotations
 
 import dataclasses
 
+import numpy as np
+
 from alignment.dump.model import Dump, LeftOut
-from alignment.dump.readers.anchors import FINAL, PER_TOKEN, name_of
+from alignment.dump.readers.anchors import FINAL, PER_TOKEN, Anchors, is_finite, name_of
 from alignment.dump.readers.options import ReadOptions
+from alignment.dump.readers.steps import match_steps
 from alignment.errors import AlignError
 
+STEPS_WITH_ROWS = 2_000  # a later step whose lines are the same on both sides is only counted
 
-def pair_anchors(a: Dump, b: Dump, options: ReadOptions) -> None:
+
+def pair_anchors(a: Anchors, b: Anchors, options: ReadOptions) -> tuple[Dump, Dump]:
+    end = min(a.steps, b.steps)
+    same = _same_steps(a, b, end)
+    same[:STEPS_WITH_ROWS] = same[-1] = False
+    steps = (np.flatnonzero(~same) + 1).tolist()
+    first, second = (side.dump(dict.fromkeys([*steps, side.steps])) for side in (a, b))
+    match_steps(first, second, options, anchors=True)
+    _pair_names(first, second, options)
+    if same.any():
+        first.info["identical_without_rows"] = int(same.sum()) * len(first.tensors) // len(steps)
+    return first, second
+
+
+def _same_steps(a: Anchors, b: Anchors, end: int) -> np.ndarray:
+    """For each step, whether every record is finite, and is the same on both sides where both print it."""
+    same = np.full(end, end > STEPS_WITH_ROWS and [kind for _, kind in a.streams] == [kind for _, kind in b.streams])
+    if not same.any():
+        return same
+    for ours, theirs in zip(a.streams.values(), b.streams.values(), strict=True):
+        for loss in {*a.order, *b.order}:
+            found = [
+                records[side.order.index(loss) : end * side.per_step : len(side.order)]
+                for side, records in ((a, ours), (b, theirs))
+                if loss in side.order
+            ]
+            good = [one == other and is_finite(one) for one, other in zip(found[0], found[-1], strict=True)]
+            same &= np.reshape(good, (end, -1)).all(axis=1)
+    return same
+
+
+def _pair_names(a: Dump, b: Dump, options: ReadOptions) -> None:
     notes, ranks_a, ranks_b = a.info["notes"], a.info["ranks"], b.info["ranks"]
     if len(ranks_a) != len(ranks_b):
         raise AlignError(f"{a.path} has anchors of ranks {ranks_a}, but {b.path} of ranks {ranks_b}; is a log missing?")

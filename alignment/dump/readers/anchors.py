@@ -9,7 +9,7 @@ import functools
 import hashlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,11 +34,12 @@ _RECORD = re.compile(
 _NONFINITE_BITS = (0x7FC00000, 0xFFC00000, 0x7FFFFFFF, 0x7F800000, 0xFF800000)
 _MAX_TOKENS_TO_HASH = 1 << 22
 _MAX_NEIGHBOURS = 64
-_MD5_OF_NOTHING = hashlib.md5(usedforsecurity=False).hexdigest()
+_MD5_OF_NOTHING = hashlib.md5(usedforsecurity=False).digest()
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class Record(NamedTuple):
-    md5: str
+    md5: bytes
     shape: Shape = ()
     printed: str = ""  # final_loss only
 
@@ -50,41 +51,56 @@ def name_of(kind: str, loss: str, rank: int) -> str:
     return f"{kind}.rank{rank}" if loss == MAIN else f"{kind}.{loss}.rank{rank}"
 
 
-def read(path: Path, files: dict[Path, Streams], options: ReadOptions) -> Dump:
-    notes: list[str] = []
-    streams = _merge_files(files, notes)
-    order = options.order_a
-    per_step = options.microbatches * len(order)
-    steps = _whole_steps(path, streams, per_step, options.steps, notes)
-    tensors = {}
-    for index in range(steps * per_step):
-        step, micro = divmod(index // len(order), options.microbatches)
-        for (rank, kind), records in streams.items():
-            key = Key(
-                step + 1, micro, "loss" if kind == FINAL else "output", name_of(kind, order[index % len(order)], rank)
-            )
-            tensors[key] = (_final if kind == FINAL else _per_token)(key, records[index])
-    if all(kind == PER_TOKEN for _, kind in streams):
-        notes.append(f"{path} has no {FINAL} lines, so a loss that is NaN at only some tokens would go unseen")
-    ranks = sorted({rank for rank, _ in streams})
-    info = {"evidence": "digests", "notes": notes, "ranks": ranks}
-    return Dump(path, tensors, "anchor log", info, files=list(files))
+class Anchors:
+    """The anchors of one side, checked to make whole steps."""
+
+    def __init__(self, path: Path, files: dict[Path, Streams], order: tuple[str, ...], options: ReadOptions) -> None:
+        self.path, self.order, self._files = path, order, list(files)
+        self.notes: list[str] = []
+        self.streams = _merge_files(files, self.notes)
+        self.per_step = options.microbatches * len(order)
+        self.steps = _whole_steps(path, self.streams, self.per_step, options.steps, self.notes)
+        if self.steps < (options.steps or 0):
+            raise AlignError(f"{path}: {options.steps} steps are required, but it ends at step {self.steps}")
+        if all(kind == PER_TOKEN for _, kind in self.streams):
+            self.notes.append(f"{path} has no {FINAL} lines, so a loss that is NaN at only some tokens would go unseen")
+
+    def dump(self, steps: Iterable[int] | None = None) -> Dump:
+        tensors = {}
+        for step in range(1, self.steps + 1) if steps is None else steps:
+            for place in range(self.per_step):
+                micro, turn = divmod(place, len(self.order))
+                for (rank, kind), records in self.streams.items():
+                    key = Key(step, micro, "loss" if kind == FINAL else "output", name_of(kind, self.order[turn], rank))
+                    record = records[(step - 1) * self.per_step + place]
+                    tensors[key] = (_final if kind == FINAL else _per_token)(key, record)
+        info = {"evidence": "digests", "notes": self.notes, "ranks": sorted({rank for rank, _ in self.streams})}
+        return Dump(self.path, tensors, "anchor log", info, files=self._files)
 
 
 def take_records(line: str, streams: Streams) -> tuple[str, bool]:
     """Add the anchors of a line to `streams`. Returns the rest of the line, and whether it had any."""
-    records = _RECORD.findall(line)
-    if len(records) != len(_START.findall(line)):
-        raise BadRecord(f"an anchor is truncated or garbled: {line.strip()[-120:]!r}")
-    for token_rank, sizes, final_rank, printed, md5 in records:
-        shape = tuple(map(int, re.findall(r"\d+", sizes)))
-        if token_rank and not (shape and all(shape)):
-            raise BadRecord(f"{PER_TOKEN} has the empty shape {list(shape)}, so its hash proves nothing")
-        if md5.lower() == _MD5_OF_NOTHING:
+    rest, found = line, False
+    while "rank=" in rest and (match := _RECORD.search(rest)):
+        token_rank, sizes, final_rank, printed, md5 = match.groups()
+        if (digest := bytes.fromhex(md5)) == _MD5_OF_NOTHING and not token_rank:
             raise BadRecord("an anchor has the hash of an empty tensor, which proves nothing")
-        stream = (int(token_rank), PER_TOKEN) if token_rank else (int(final_rank), FINAL)
-        streams[stream].append(Record(md5.lower(), shape, printed))
-    return _RECORD.sub("", line), bool(records)
+        if token_rank:
+            streams[int(token_rank), PER_TOKEN].append(Record(digest, _shape(sizes, digest == _MD5_OF_NOTHING), ""))
+        else:
+            streams[int(final_rank), FINAL].append(Record(digest, (), printed))
+        rest, found = rest[: match.start()] + " " + rest[match.end() :], True
+    if "rank=" in rest and _START.search(rest):
+        raise BadRecord(f"an anchor is truncated or garbled: {line.strip()[-120:]!r}")
+    return rest, found
+
+
+@functools.lru_cache(maxsize=4096)
+def _shape(sizes: str, hashed_nothing: bool) -> Shape:
+    shape = tuple(map(int, re.findall(r"\d+", sizes)))
+    if hashed_nothing or not (shape and all(shape)):
+        raise BadRecord(f"{PER_TOKEN} of {list(shape)} has an empty shape or the hash of nothing, so it proves nothing")
+    return shape
 
 
 def _merge_files(files: dict[Path, Streams], notes: list[str]) -> Streams:
@@ -122,19 +138,22 @@ def _whole_steps(path: Path, streams: Streams, per_step: int, required: int | No
     )
 
 
+def is_finite(record: Record) -> bool:
+    if record.md5 in _nonfinite_hashes(math.prod(record.shape)):
+        return False
+    return abs(float(record.printed or 0)) <= _LARGEST_FLOAT32
+
+
 def has_nan(streams: Streams) -> bool:
-    records = (record for stream in streams.values() for record in stream)
-    return any(
-        r.md5 in _nonfinite_hashes(math.prod(r.shape)) or not math.isfinite(float(r.printed or 0)) for r in records
-    )
+    return not all(is_finite(record) for stream in streams.values() for record in stream)
 
 
-def _md5(values: np.ndarray) -> str:
-    return hashlib.md5(values.tobytes(), usedforsecurity=False).hexdigest()
+def _md5(values: np.ndarray) -> bytes:
+    return hashlib.md5(values.tobytes(), usedforsecurity=False).digest()
 
 
 @functools.lru_cache(maxsize=256)
-def _nonfinite_hashes(size: int) -> frozenset[str]:
+def _nonfinite_hashes(size: int) -> frozenset[bytes]:
     if not 0 < size <= _MAX_TOKENS_TO_HASH:
         return frozenset()
     return frozenset(_md5(np.full(size, bits, "<u4")) for bits in _NONFINITE_BITS)
@@ -144,7 +163,7 @@ def _per_token(key: Key, record: Record) -> Tensor:
     shape = record.shape
     # A hash shows NaN only where every token has it. The final_loss beside it shows the rest.
     finite = record.md5 not in _nonfinite_hashes(math.prod(shape))
-    piece = Piece(shape, (0,) * len(shape), None, f"md5:{record.md5}", finite)
+    piece = Piece(shape, (0,) * len(shape), None, f"md5:{record.md5.hex()}", finite)
     return Tensor(key, "float32", shape, [piece], key.name, sequence_axes=(1,) if len(shape) == 2 else ())
 
 
@@ -168,5 +187,5 @@ def _final(key: Key, record: Record) -> Tensor:
     if exact is not None:
         value, resolution = exact, 0.0
     tensor = Tensor.of(key, np.asarray(value), native=key.name, resolution=resolution)
-    tensor.pieces[0].digest, tensor.pieces[0].finite = f"md5:{record.md5}", bool(np.isfinite(value))
+    tensor.pieces[0].digest, tensor.pieces[0].finite = f"md5:{record.md5.hex()}", bool(np.isfinite(value))
     return tensor

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 from pathlib import Path
 
 from alignment.dump.keys import PHASES
 from alignment.dump.model import Dump, LeftOut, Tensor
-from alignment.dump.readers import anchors
 from alignment.dump.readers.accounting import (
     ANCHORS,
     ARRAYS,
@@ -21,6 +19,7 @@ from alignment.dump.readers.accounting import (
     shared_contents,
 )
 from alignment.dump.readers.anchor_pairs import pair_anchors
+from alignment.dump.readers.anchors import Anchors
 from alignment.dump.readers.array_pairs import as_bfloat16, pair_arrays
 from alignment.dump.readers.history import History, history_of, history_of_dump, name_in
 from alignment.dump.readers.history_pairs import pair_histories, set_aside_printed
@@ -81,19 +80,21 @@ def _read(path: Path, options: ReadOptions) -> Input:
 
 
 def _whole(side: Input, content: str, options: ReadOptions) -> Dump:
-    dump = anchors.read(side.path, side.anchors, options) if content == ANCHORS else side.run or side.layers
+    if content == ANCHORS:
+        return Anchors(side.path, side.anchors, options.order_a, options).dump()
+    dump = side.run or side.layers
     assert dump is not None
     require_steps(dump, options.steps)
     return dump
 
 
 def _pair_whole(a: Input, b: Input, content: str, options: ReadOptions) -> tuple[Dump, Dump]:
-    first = _whole(a, content, options)
-    second = _whole(b, content, dataclasses.replace(options, order_a=options.order_b))
-    if options.steps or content == ANCHORS:
-        match_steps(first, second, options, anchors=content == ANCHORS)
     if content == ANCHORS:
-        pair_anchors(first, second, options)
+        ours = Anchors(a.path, a.anchors, options.order_a, options)
+        return pair_anchors(ours, Anchors(b.path, b.anchors, options.order_b, options), options)
+    first, second = _whole(a, content, options), _whole(b, content, options)
+    if options.steps:
+        match_steps(first, second, options, anchors=False)
     return first, second
 
 

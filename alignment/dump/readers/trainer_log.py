@@ -72,6 +72,8 @@ class Log:
         found = False
         if "rank=" in line:
             line, found = anchors.take_records(line, self.anchors)
+            if found and "loss" not in line and "iteration" not in line:
+                return True
         if not self._wants_printed:
             self.skipped_printed = self.skipped_printed or "loss" in line
             return found
