@@ -161,7 +161,7 @@ def test_dumps_whose_files_are_the_same_files(files, diff, refusal):
     assert "the same file" in refusal(dump.parent, dump)
     for original in (dump, layers):
         linked = shutil.copytree(original, files.path(f"linked-{original.name}"), copy_function=os.link)
-        assert "the same file" in refusal(original, linked)
+        assert "the same file" in refusal(original, linked, "--ignore", "*.*")
         assert diff(original, shutil.copytree(original, files.path(f"copied-{original.name}")))["status"] == 0
 
 

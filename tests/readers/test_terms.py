@@ -154,3 +154,8 @@ def test_terms_inside_a_record_and_a_list_of_records(files, diff):
 )
 def test_the_names_of_terms(term, keys):
     assert {term_of(key) for key in keys} == {term}
+
+
+def test_a_nan_in_one_of_two_records_of_a_step(files, diff, records):
+    a = files.log("loss.json", "a", records)
+    assert diff(a, files.write("b", json.dumps(json.loads(a.read_text()) | {"losses": [None] * 3})))["status"] == 1

@@ -9,8 +9,10 @@ from alignment.dump.dtypes import all_finite, is_float
 from alignment.dump.model import LeftOut, Tensor
 from alignment.dump.readers.arrays import renamed
 from alignment.dump.readers.inputs import Input
-from alignment.dump.readers.loose import Entry, Opaque, blocks_of
+from alignment.dump.readers.loose import Opaque, blocks_of
 from alignment.dump.readers.options import ReadOptions, ignore_flag
+
+_MOST_NAMED = 20
 
 
 def pair_arrays(a: Input, b: Input, options: ReadOptions) -> None:
@@ -26,9 +28,15 @@ def pair_arrays(a: Input, b: Input, options: ReadOptions) -> None:
         a.notes.append(f"to leave out an array that only one side has, name it or its file, as in {ignore_flag(lone)}")
 
 
-def as_bfloat16(entry: Entry) -> Entry:
-    is_bits = isinstance(entry, Tensor) and entry.dtype == "uint16"
-    return dataclasses.replace(entry, dtype="bfloat16") if is_bits else entry  # type: ignore[type-var]
+def read_as_bfloat16(side: Input) -> None:
+    bits = {name: each for name, each in side.arrays.items() if isinstance(each, Tensor) and each.dtype == "uint16"}
+    side.arrays |= {name: dataclasses.replace(tensor, dtype="bfloat16") for name, tensor in bits.items()}
+    if bits:
+        side.notes.append(f"{side.path}: read as bfloat16, as asked: {_some(list(bits))}")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED))
 
 
 def _drop_opaque(a: Input, b: Input) -> Iterator[LeftOut]:
@@ -64,7 +72,7 @@ def _drop_uint16(a: Input, b: Input) -> Iterator[LeftOut]:
         del a.arrays[name], b.arrays[name]
     if names:
         yield LeftOut(
-            f"{', '.join(names)}: saved as uint16, which is also how Paddle saves bfloat16."
+            f"{_some(names)}: saved as uint16, which is also how Paddle saves bfloat16."
             " Say what it holds, with --uint16 bfloat16 or --uint16 integer",
             True,
         )

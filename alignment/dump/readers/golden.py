@@ -28,7 +28,7 @@ def read(path: Path, data: dict[str, Any], options: ReadOptions) -> Series:
             if value == "nan":  # a real NaN may be written so, and a step that was not logged is
                 series.blank[metric].append(step)
             else:
-                series.add(step, metric, as_number(value), _RESOLUTION)
+                series.add(step, metric, as_number(value, metric, step), _RESOLUTION)
     return series
 
 

@@ -87,14 +87,16 @@ def _join(root: Path, term: str, parts: list[tuple[Series, Column]]) -> Column:
     if (np.diff(steps) > 0).all():
         return joined
     source = np.repeat(np.arange(len(parts)), [len(column.steps) for _, column in parts])
-    order = np.lexsort((resolution, steps))
+    order = np.lexsort((resolution, np.isfinite(values), steps))
     first = np.diff(steps[order], prepend=-1) > 0
     best = order[first][np.cumsum(first) - 1]
     one, other = values[best], values[order]
     with np.errstate(all="ignore"):
         slack = (resolution[best] + resolution[order]) / 2 + _FLOAT32_STEP * np.abs(one)
         close = (np.abs(one - other) <= slack) & (resolution[best] != resolution[order]) & np.isfinite(one)
-    agree = close | (one == other) | (np.isnan(one) & np.isnan(other))
+    paths = np.unique([str(series.path) for series, _ in parts], return_inverse=True)[1][source]
+    spoilt = ~np.isfinite(one) & ((paths[best] == paths[order]) | ~np.isfinite(other))  # a file's NaN always counts
+    agree = close | (one == other) | spoilt
     if agree.all():
         return joined.take(order[first])
     at = agree.argmin()

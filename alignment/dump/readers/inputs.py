@@ -147,6 +147,8 @@ class _Folder:
         files, hidden = other_files.files_under(path)
         for folder in hidden:
             self._set_aside(folder, "hidden")
+        if own.recognise(path):
+            found.run_files, files = own.split_files(path, files)
         ignored = set(filter(self._is_ignored, files))
         for file in sorted(ignored):
             self._set_aside(file, "ignored as asked")
@@ -183,9 +185,7 @@ class _Folder:
         """Read the formats that span several files, and return the other files."""
         found, path = self._found, self._path
         if own.recognise(path):
-            found.run = dump = own.read(path, self._options)
-            found.run_files = [file for file in files if own.is_part(file, dump)]
-            files = [file for file in files if not own.is_part(file, dump)]
+            found.run = own.read(path, self._options)
             if not own.is_side_folder(path):
                 return files
             for file in files:

@@ -76,7 +76,7 @@ def _loss_json(path: Path, data: dict[str, Any], options: ReadOptions) -> Series
             if len(values) != len(steps):
                 raise BadRecord(f"`steps` and `{key}` must be lists of one length")
             for step, value in zip(steps, values, strict=True):
-                series.add(step, name, as_number(value), resolution)
+                series.add(step, name, as_number(value, key, step), resolution)
     return _records(series, data.get("events") or [], resolution)
 
 

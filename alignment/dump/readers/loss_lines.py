@@ -42,7 +42,7 @@ def add_record(series: Series, record: Any, resolution: float) -> None:
         if isinstance(value, dict):
             pending += [(f"{key}/{inner}", item) for inner, item in value.items()]
         elif key != name and series.wants(key):
-            series.add(step, key, as_number(value), resolution)
+            series.add(step, key, as_number(value, key, step), resolution)
 
 
 def _is_swift(record: Any) -> bool:

@@ -29,7 +29,7 @@ _CRASH = re.compile(
     r"|(?:srun|slurmstepd\S*): error|\bFatalError\b|\bSIG(?:KILL|TERM|SEGV|ABRT|BUS)\b|[Ee]xit ?code\W{1,8}[1-9]"
 )
 _LAST_WORDS = re.compile(r"\w(?:Error|Exception):|\bKeyboardInterrupt\b|\b(?:FAILED|FATAL|Aborted|Terminated)\b")
-_A_LOSS = re.compile(rf"loss['\"]?\s*(?:[:=]\s*['\"]?|\s)(?=[-+]?\d+\.\d|nan|inf){NUMBER}\b", re.IGNORECASE)
+_A_LOSS = re.compile(rf"(_?)loss['\"]?\s*(?:[:=]\s*['\"]?|\s)(?=[-+]?\d+\.\d|nan|inf){NUMBER}\b", re.IGNORECASE)
 _ONLY_NUMBERS = re.compile(r"(?=.*(?:\d|nan))[-+.,;\s\[\]\deEnaif]+$")
 _LATER_SECONDS = 600  # longer than the ranks of one run take to stop, or a folder takes to be copied
 
@@ -80,14 +80,16 @@ def doubt_about_log(file: Path, tail: str, read: list[Path]) -> str | None:
     if crash := crash_in(tail):
         return f"it ends in a crash ({crash!r})"
     lines = [line for line in text_head_of(file)[:4096].splitlines() if line.strip()]
-    if _A_LOSS.search(tail) or sum(bool(_ONLY_NUMBERS.match(line)) for line in lines) > len(lines) / 2:
+    of_a_rank = _OF_A_RANK.search(file.name)
+    losses = [match for match in _A_LOSS.finditer(tail) if not (of_a_rank and match[1])]  # not its setting scale_loss
+    if losses or sum(bool(_ONLY_NUMBERS.match(line)) for line in lines) > len(lines) / 2:
         return "it holds numbers in a form that align does not read"
     if not read:
         return None
     siblings = [other for other in read if re.sub(r"\d+", "", other.name) == re.sub(r"\d+", "", file.name)]
     numbered_later = siblings and natural_order(file) > max(map(natural_order, siblings))
     written_later = file.stat().st_mtime > max(other.stat().st_mtime for other in read) + _LATER_SECONDS
-    later = (numbered_later or written_later) and not _OF_A_RANK.search(file.name)
+    later = (numbered_later or written_later) and not of_a_rank
     if later or _attempt(file) > max(map(_attempt, read)):
         return "it has no loss, and seems to be from a later attempt than the files that have"
     return None

@@ -31,8 +31,11 @@ def is_side_folder(path: Path) -> bool:
     return (path.resolve().parent / RUN_MARK).exists() or all(f'"{key}"' in job for key in ("side", "backend", "run"))
 
 
-def is_part(file: Path, dump: Dump) -> bool:
-    return file.parent == dump.path and bool(_DUMP_FILE.fullmatch(file.name))
+def split_files(path: Path, files: list[Path]) -> tuple[list[Path], list[Path]]:
+    """Those of the dump, and the others."""
+    folder = folder_of(path)
+    ours = {file for file in files if _DUMP_FILE.fullmatch(file.name) and file.parent == folder}
+    return sorted(ours), [file for file in files if file not in ours]
 
 
 def refuse_other_folders(path: Path, files: list[Path]) -> None:

@@ -20,7 +20,7 @@ from alignment.dump.readers.accounting import (
 )
 from alignment.dump.readers.anchor_pairs import pair_anchors
 from alignment.dump.readers.anchors import Anchors
-from alignment.dump.readers.array_pairs import as_bfloat16, pair_arrays
+from alignment.dump.readers.array_pairs import pair_arrays, read_as_bfloat16
 from alignment.dump.readers.history import History, history_of, history_of_dump, name_in
 from alignment.dump.readers.history_pairs import pair_histories, set_aside_printed
 from alignment.dump.readers.history_tensors import tensors_of
@@ -75,7 +75,7 @@ def open_pair(a: Path, b: Path, options: ReadOptions | None = None) -> tuple[Dum
 def _read(path: Path, options: ReadOptions) -> Input:
     side = read_input(path, options)
     if options.uint16 == "bfloat16":
-        side.arrays = {name: as_bfloat16(entry) for name, entry in side.arrays.items()}
+        read_as_bfloat16(side)
     return side
 
 

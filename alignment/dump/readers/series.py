@@ -26,14 +26,14 @@ class BadRecord(ValueError):
     """The caller adds the file and the line."""
 
 
-def as_number(value: Any) -> float:
+def as_number(value: Any, key: str = "", step: int = 0) -> float:
     """JSON has no NaN, so writers put null or a string in its place."""
     try:
         if not isinstance(value, bool):
             return math.nan if value is None else float(value)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise BadRecord(f"expected a number, found {value!r:.40}")
+    raise BadRecord((f"{key.strip():.60}, step {step}: " if key else "") + f"expected a number, found {value!r:.40}")
 
 
 def as_step(value: Any, first: int = 0) -> int:

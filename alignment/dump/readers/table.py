@@ -91,7 +91,7 @@ def read(path: Path, header: Header, options: ReadOptions) -> Series:
             step = _step(cells[header.step])
             for place, key in wanted:
                 if cells[place]:
-                    series.add(step, key, as_number(_number(cells[place], header.delimiter)), INEXACT)
+                    series.add(step, key, as_number(_number(cells[place], header.delimiter), key, step), INEXACT)
                 else:  # pandas writes a NaN so, and W&B a step that was not logged
                     series.blank[key].append(step)
     except (BadRecord, csv.Error) as error:

@@ -32,7 +32,6 @@ _ITERATION = re.compile(r"iteration\s+(\d+)\s*/\s*(\d+)\s*\|")
 _VALIDATION = re.compile(r"validation loss at iteration (\d+)(?: on (validation|test) set)?\s*\|")
 _NAN_COUNT = "number of nan iterations"
 _DICT = re.compile(r"""\{\s*['"][^{}]*\}?""")
-_DICT_ITEM = re.compile(r"""['"]([^'"]+)['"]\s*:\s*(['"]?)([^,'"}]*)""")
 _PREFIX = re.compile(r".*(?: - |\]|:\s|\s\s)\s*")  # a logger's or a launcher's, before the first key
 _PLANNED = re.compile(r"Total optimization steps\s*=\s*([\d,]+)")
 _NUMBER = re.compile(NUMBER, re.ASCII)
@@ -151,20 +150,24 @@ class Log:
 
     def _swift(self, text: str) -> bool:
         """`{'loss': 2.51234567, 'iteration': '3/100'}`. With transformers 5, numbers are quoted, in 4 digits."""
-        items = {key: (quoted, printed) for key, quoted, printed in _DICT_ITEM.findall(text)}
-        progress = next((items[name][1] for name in STEP_NAMES if name in items), None)
-        if progress is None or not any("loss" in key and term_of(key) for key in items):
+        if "loss" not in text:
+            return False
+        series = self.series
+        fields = text.replace('"', "'").lstrip("{ '").replace(", '", ",'").split(",'")
+        items = dict([field.partition("':")[::2] for field in fields])
+        name = next((name for name in STEP_NAMES if name in items), None)
+        if name is None or not any("loss" in key and term_of(key) for key in items):
             return False
         if not text.endswith("}"):
             raise BadRecord("the record is truncated or garbled")
-        series = self.series
         series.format = SWIFT
-        step, _, planned = progress.partition("/")
+        step, _, planned = items.pop(name).strip(" '}").partition("/")
         self._step, series.planned = as_step(step), as_step(planned) if planned else series.planned
-        for key, (quoted, printed) in items.items():
-            if key not in STEP_NAMES and series.wants(key):
-                value = as_number(None if printed.strip() in ("None", "null") else printed)
-                series.add(self._step, key, value, EIGHT_DECIMALS + (significant(value, 4) if quoted else 0))
+        for key, printed in items.items():
+            if series.wants(key):
+                number = printed.strip(" '}")
+                value = as_number(None if number in ("None", "null") else number, key, self._step)
+                series.add(self._step, key, value, EIGHT_DECIMALS + (significant(value, 4) if "'" in printed else 0))
         return True
 
     def _paddleformers(self, line: str) -> bool:
@@ -185,7 +188,7 @@ class Log:
         series.format = PADDLEFORMERS
         self._step = as_step(steps.pop()) if steps else self._step
         for key, printed in items:
-            value = as_number(printed)
+            value = as_number(printed, key, self._step)
             series.add(self._step, key, value, significant(value, 4) if term_of(key) == LR else EIGHT_DECIMALS)
         return bool(items)
 
