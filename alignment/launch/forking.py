@@ -37,10 +37,10 @@ def _key(side: PreparedSide, env: Mapping[str, str], *, second: bool) -> Key:
     return Key(side.python, tuple(shared), side.preload.modules, _SET_AFTER_FORK, second)
 
 
-def start_importing(side: PreparedSide) -> None:
+def start_importing(side: PreparedSide, *, second: bool = False) -> None:
     """Start the side's parent now, so that its imports overlap with whatever comes before the first worker."""
     if can_fork(side) and (pool := current_pool()):
-        with pool.parent(_key(side, side.environment.values(), second=False)):
+        with pool.parent(_key(side, side.environment.values(), second=second)):
             pass
 
 

@@ -44,6 +44,7 @@ class Parent:
         self.users = 0
         self.refusal: str | None = None
         self._readers: dict[str, list[str]] | None = None
+        self._unanswered = 0
         self._talking = threading.Lock()
         self._stack = contextlib.ExitStack()
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -83,14 +84,15 @@ class Parent:
         with self._talking:
             try:
                 socket.send_fds(self._socket, [json.dumps(request).encode()], descriptors)
-                while not self._has_spoken():
-                    keep_waiting()
-                answer = self._receive()
+                self._unanswered += 1
+                while self._unanswered:  # an earlier caller may have given up before its answer came
+                    if self._has_spoken():
+                        answer = self._receive()
+                        self._unanswered -= 1
+                    else:
+                        keep_waiting()
             except OSError:
                 answer = {}
-            except BaseException:
-                self._socket.shutdown(socket.SHUT_WR)  # or the next request would get this one's answer
-                raise
         if "pid" not in answer:
             raise Outdated(f"{answer['changed']} keeps changing" if answer else "its parent process ended")
         return int(answer["pid"])

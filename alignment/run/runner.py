@@ -65,6 +65,8 @@ class Runner:
         for name, side in self.prepared.items():
             if side.framework and (fresh or not reuse.ran_before(self._job(Request(name)), side)):
                 start_importing(side)
+                if plan.case.prove_determinism and not plan.loaded.overrides:  # it will probably get as far as that
+                    start_importing(side, second=True)
         self.skipped = plan.write_inputs(directory / INPUTS)
         self.reused: dict[str, Path] = {}  # a request's folder -> the run that its dump came from
         self.absent_gradients: dict[str, set[Key]] = {}

@@ -211,6 +211,20 @@ def test_an_import_that_hangs_can_be_cancelled_and_times_out(library):
         library.value(timeout=1)
 
 
+def test_a_request_that_was_given_up_does_not_confuse_the_next(library):
+    library.write("VALUE = os.getpid()")
+    parent = psutil.Process(int(library.value()))
+    parent.suspend()
+    cancel = threading.Event()
+    cancel.set()
+    with pytest.raises(workers.Cancelled):
+        library.value(cancel=cancel)
+    parent.resume()
+    assert int(library.value()) == parent.pid
+    library.write("VALUE = 'later'")
+    assert library.value() == "later"
+
+
 def test_a_parent_that_was_killed_is_replaced(bench, library):
     library.write("VALUE = os.getpid()")
     parent = psutil.Process(int(library.value()))
