@@ -75,8 +75,9 @@ def fingerprint(slot: Slot, tensors: Iterable[Tensor]) -> Fields:
                 values = values if tensor.finite else np.where(np.isneginf(values), _MASKED, values)
                 seed = hashlib.sha256(f"{tensor.key.name}/{tensor.key.micro}/{number}".encode()).digest()
                 start = int.from_bytes(seed[:4], "little") % (3 * _BLOCK)
-                projections += _directions()[:, start : start + values.size] @ values
-                norm = math.hypot(norm, math.sqrt(values @ values))
+                # Not `@`: BLAS would wake its threads for each small block, which is slow while workers have the cores.
+                projections += np.einsum("ij,j->i", _directions()[:, start : start + values.size], values)
+                norm = math.hypot(norm, math.sqrt(np.einsum("j,j", values, values)))
         return f"{norm:.12e}", *(f"{value:+.12f}" for value in projections / (norm or 1))
 
 
