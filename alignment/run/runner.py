@@ -25,6 +25,7 @@ from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
 from alignment.files import write_atomic
 from alignment.launch.forking import start_importing
+from alignment.launch.pins.installed import read_ahead
 from alignment.launch.prepare import LaunchChoices, PreparedSide, prepare_side
 from alignment.launch.workers import run_worker
 from alignment.run import reuse
@@ -155,6 +156,8 @@ class Runner:
         self.absent_gradients[request.folder] = require_complete(dump, job, self.plan.sides[request.side].model)
         if key and request.folder not in self.reused:
             reuse.remember(key, job, started)
+        if request.folder in self.reused and not request.label:  # the other side is probably still training
+            read_ahead(dump.info.get("packages", {}))
         return dump
 
     def _inputs_digest(self, job: Job) -> str:

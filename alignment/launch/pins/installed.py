@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import base64
 import csv
+import functools
 import hashlib
+import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.metadata import Distribution
 from pathlib import Path
@@ -53,7 +56,7 @@ class Installed:
         return [
             file
             for file, digest, size in self._record(package)
-            if digest and file.endswith((".py", ".so")) and not _is_intact(self.site / file, digest, size)
+            if digest and file.endswith((".py", ".so")) and not _is_intact(f"{self.site}/{file}", digest, size)
         ]
 
     def _record(self, package: Path) -> Iterator[list[str]]:
@@ -62,13 +65,29 @@ class Installed:
         return (row for row in rows if len(row) == 3 and row[0].startswith(prefix))
 
 
-def _is_intact(path: Path, digest: str, size: str) -> bool:
+def read_ahead(packages: Mapping[str, Mapping[str, Any]]) -> None:
+    """Hash the packages that a dump lists now, so that checking them later takes only a look at each file's state."""
+    for name, facts in packages.items():
+        if installed := Installed.holding(name, folder := Path(facts["location"])):
+            installed.changed_files(folder)
+
+
+def _is_intact(path: str, digest: str, size: str) -> bool:
     """Python by digest, compiled libraries by size: they are gigabytes, and this runs for every result."""
     try:
-        if path.suffix == ".so":
-            return size in ("", str(path.stat().st_size))
-        algorithm, _, expected = digest.partition("=")
-        found = hashlib.new(algorithm, path.read_bytes())
+        stat = os.stat(path)  # noqa: PTH116 (thousands, and Path takes four times as long)
+        if path.endswith(".so"):
+            return size in ("", str(stat.st_size))
+        # Two writes within one tick of the file system's clock would leave the same state, so a new file is not cached.
+        check = _has_digest if time.time() - stat.st_ctime > 2 else _has_digest.__wrapped__
+        return check(path, digest, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
     except (OSError, ValueError):
         return False
+
+
+@functools.cache
+def _has_digest(path: str, digest: str, state: tuple[int, ...]) -> bool:
+    """A file is read once for each `state` that it is in."""
+    algorithm, _, expected = digest.partition("=")
+    found = hashlib.new(algorithm, Path(path).read_bytes())
     return expected.rstrip("=") in (base64.urlsafe_b64encode(found.digest()).decode().rstrip("="), found.hexdigest())
