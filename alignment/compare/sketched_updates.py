@@ -20,9 +20,12 @@ _FEW_TURNED = 3.0  # learning rates: two elements that were turned around
 _SYSTEMATIC = 0.3
 
 
-def gradient_error(history: Sequence[Pair]) -> float:
-    """The largest relative difference between the sides' gradients."""
-    errors = [0.0]
+def gradient_error(history: Sequence[Pair], limit: float, *, complete: bool) -> float:
+    """The largest relative difference between the sides' gradients.
+
+    Those that were not captured earn a change the square root of the limit, as they do in a full comparison.
+    """
+    errors = [0.0 if complete else limit / _GAIN**2]
     for a, b in history:
         if a.digests is None or a.digests != b.digests:
             ours, theirs = merged_sketch(a), merged_sketch(b)
@@ -51,7 +54,7 @@ def judge_change(row: Row, starts: Pair, ends: Pair, limit: float, stored: float
 
     turning = _GAIN * math.sqrt(noise)
     turned = _FEW_TURNED * rate if noise and ends[0].dtype != "float64" else 0.0
-    passes = max(limit, min(turning, math.sqrt(limit)))
+    passes = max(limit, min(turning, _GAIN * math.sqrt(limit)))
     rows = [judged(length(gap), passes, max(limit, turning), turned)]
     for direction in (before.projections, ours):  # a wrong decay, and a wrong rate
         along = abs(float(gap @ (direction / size))) if (size := length(direction)) else 0.0

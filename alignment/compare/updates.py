@@ -121,7 +121,7 @@ class Updates:
         stored = max(weight_rounding(stored_dtype(*each)) for each in zip((first, second), ends, strict=True))
         rate = min(learning_rate(dump, key.step) or 0.0 for dump in self._dumps)
         if any(each.is_sketched for each in itertools.chain((first, second), ends, *history)):
-            noise = max(gradient_error(history), 0.0 if all_gradients else limit)
+            noise = gradient_error(history, limit, complete=all_gradients)
             return judge_change(row, (first, second), ends, limit, stored, noise, rate)
         excess = self._excess((first, second), ends, history, stored, rate)
         if excess is None:

@@ -218,6 +218,20 @@ def test_an_update_is_judged_by_its_change(write, dtype, full):
         assert (first.key, first.rule) == (Key(1, None, "updated", "w"), "change")
 
 
+def test_steps_that_bf16_gradients_turn_around_pass_and_a_wrong_rate_does_not(write):
+    def run(noise, **options):
+        dump = write(adam("float32", noise, **options))
+        for key, tensor in dump.tensors.items():
+            tensor.dtype = "bfloat16" if key.kind == "weight" else tensor.dtype
+        return dump
+
+    def updates(other):
+        return {row.status for row in diff_dumps(run(0), other).rows if row.key.kind == "updated"}
+
+    assert updates(run(1e-2)) == {"rounding"}
+    assert updates(run(1e-2, lr=1.1e-3, reported_lr=1e-3)) == {"diverged"}
+
+
 def test_a_small_step_is_judged_until_the_weights_rounding_hides_it(write):
     a, b = (write(adam("float32", lr=lr, reported_lr=3e-7)) for lr in (3e-7, 6e-7))
     assert diff_dumps(a, b).verdict == "diverged"
