@@ -127,3 +127,8 @@ def test_a_seed_that_a_backend_rejects_is_refused_with_the_case(override):
 
 def test_seed_0_is_allowed_on_the_sides_where_it_works():
     assert plan("train.seed=0", "sides.torch.train.seed=1").sides["paddle"].recipe.seed == 0
+
+
+def test_a_waiver_of_everything_at_any_size_is_refused_before_anything_runs(cli, tmp_path):
+    done = cli("run", "glm52", "--out", tmp_path, "--set", 'waive=[{name: "*", bound: 1.0e+30, reason: x}]')
+    assert done.status == 2 and "would pass a tensor of zeros" in done.err

@@ -185,3 +185,12 @@ def test_a_diff_loads_no_heavy_library(write):
     lines = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.splitlines()
     assert "DIVERGED" in lines[0]
     assert not {"pandas", "matplotlib", "yaml", "jinja2", "torch", "paddle"} & set(lines[-1].split())
+
+
+def test_a_pass_says_what_it_did_not_test_and_a_failure_still_names_the_reference_code(write, diff):
+    a = write("torch", run(), backend="megatron", precision="float32")
+    gaps = " ".join(diff(a, write("paddle", run(norm_1=nudge), backend="paddle", precision="float32"))[1]["untested"])
+    for words in ("own reference model and optimizer", "no gradient or updated weight", "fixed limits of float32"):
+        assert words in gaps
+    (gap,) = diff(a, write("formers", run(norm_1=np.negative), backend="paddleformers"))[1]["untested"]
+    assert gap.startswith("formers ran align's own reference optimizer")

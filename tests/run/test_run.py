@@ -73,6 +73,17 @@ def test_a_known_divergence_passes_until_it_stops_occurring(project, cli, patch)
     assert (done.status, [f["cause_kind"] for f in done.json["findings"]]) == (1, ["no_longer_occurs"])
 
 
+def test_a_known_divergence_covers_no_second_fault_in_its_module(project, cli, patch):
+    add_to_case(project, f"known: [{{name: {NORM}, phase: forward, cause: epsilon, reason: upstream bug}}]\n")
+    common = ["run", "small", "--json", "--no-baseline", "--set", "train.steps=1"]
+    epsilon = f"norm = dict(model.named_sublayers())['{NORM}']\nnorm.eps = 1e-6\n"
+    done = cli(*common, *patch(epsilon, "right"))
+    assert (done.status, done.json["worst_accepted"]["name"]) == (0, NORM)
+    assert "right ran align's own reference model and optimizer" in " ".join(done.json["untested"])
+    done = cli(*common, *patch(epsilon + "norm.weight.register_hook(lambda grad: grad * 1.01)", "right"))
+    assert (done.status, places(done.json)) == (1, [(1, "backward", f"{NORM}.weight", [])])
+
+
 def test_a_missing_or_stale_baseline_fails_with_the_command_that_fixes_it(project, cli):
     baseline = project / "baselines/small.tsv"
     add_to_case(project, "precision: lifted\n")
