@@ -29,6 +29,7 @@ CHATTER = (
     "node3:4021:4188 [2] NCCL INFO Channel 03/0 : 2[2] -> 3[3] via P2P/CUMEM/read comm 0x55d0c8a1f2b0 nranks 8\n"
     "\x1b[32m[2026-01-02 03:04:05,678] [    INFO]\x1b[0m - loss_scale is fixed; saving the data loader's state\x1b[0m\n"
     "[rank2]:[W102 03:04:05.678901234 ProcessGroupNCCL.cpp:4561] Warning: using GPU 2 to perform barrier (operator())\n"
+    "[rank2] iteration 41 microbatch 3: forward done, aux_loss: 0.0123, tokens per expert between 118 and 141\n"
     "Loading shards:  50%|█████     | 4/8 [00:03<00:03,  1.21it/s]\r"
 )
 

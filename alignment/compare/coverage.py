@@ -29,7 +29,7 @@ def stand_ins(sides: Mapping[str, Side]) -> Iterator[str]:
 def training_gaps(dump: Dump) -> Iterator[str]:
     """What the training that a dump records did not exercise."""
     kinds = {key.kind for key in dump.tensors}
-    if kinds <= set(SUMMARY_KINDS):
+    if kinds <= set(SUMMARY_KINDS) or dump.format == "anchor log":
         yield "only losses and other numbers were compared, no tensor; Adam hides a wrong gradient scale from them"
         return
     if dump.format != "dump":

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from alignment.files import encoding_of, strip_colour
 
 NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?|(?i:nan|inf(?:inity)?))"
-BLOCK_BYTES = 1 << 20  # small enough to stay in the processor's cache while it is searched several times
+BLOCK_BYTES = 1 << 16  # small enough to stay in the processor's cache while it is searched several times
 MAX_LINE_BYTES = 1 << 26
 
 
@@ -33,7 +33,7 @@ def natural_order(path: Path) -> list[str | int]:
 
 
 def blocks_of(path: Path) -> Iterator[bytes]:
-    """The file as UTF-8, in blocks of whole lines. Every line end is a line feed."""
+    """The file as UTF-8, in blocks of whole lines."""
     with path.open("rb") as file:
         data = file.read(BLOCK_BYTES)
         encoding = encoding_of(data)
@@ -41,17 +41,17 @@ def blocks_of(path: Path) -> Iterator[bytes]:
         data, rest = data.removeprefix(codecs.BOM_UTF8), b""
         while data:
             block = rest + (decoder.decode(data).encode() if decoder else data)
-            data = file.read(BLOCK_BYTES)
+            data = file.read(max(BLOCK_BYTES, len(rest)))
             # A carriage return at the very end may be the first half of a line end.
             end = max(block.rfind(b"\n"), block.rfind(b"\r", 0, -1)) + 1
             if not data or (not end and len(block) > MAX_LINE_BYTES):
                 end = len(block)
             block, rest = block[:end], block[end:]
-            if b"\0" in block:
-                block = block.replace(b"\0", b"")
-            if b"\r" in block:
-                block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            yield block
+            yield block.replace(b"\0", b"") if b"\0" in block else block
+
+
+def _with_line_feeds(block: bytes) -> bytes:
+    return block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
 
 
 def clean(data: bytes) -> str:
@@ -61,29 +61,25 @@ def clean(data: bytes) -> str:
 def lines_of(path: Path) -> Iterator[str]:
     """Only the last line can lack its line end."""
     for block in blocks_of(path):
-        *whole, last = clean(block).split("\n")
+        *whole, last = clean(_with_line_feeds(block)).split("\n")
         yield from (line + "\n" for line in whole)
         if last:
             yield last
 
 
-def marked_lines(block: bytes, marks: Mapping[bytes, re.Pattern[bytes]]) -> list[tuple[int, int]]:
-    """Where each line with a mark starts and ends. A mark is a word, and a pattern for the whole rest of its line."""
-    ends = set()
-    for word, rest in marks.items():
-        at = 0
-        while (at := block.find(word, at)) >= 0:
-            at += len(word)
-            if match := rest.match(block, at):
-                ends.add(at := match.end())
-    return [(block.rfind(b"\n", 0, end) + 1, end + 1) for end in sorted(ends)]
+def marked_lines(block: bytes, marks: Sequence[re.Pattern[bytes]]) -> Iterator[tuple[int, int, str]]:
+    """Each line with a mark, after its start and end. A mark matches up to the end of its line."""
+    block = block.replace(b"\r", b"\n")  # CRLF becomes two line ends, which is quicker and keeps the positions
+    for end in sorted({match.end() for mark in marks for match in mark.finditer(block)}):
+        start = block.rfind(b"\n", 0, end) + 1
+        yield start, end + 1, clean(block[start : end + 1])
 
 
 def line_number(path: Path, position: int) -> int:
     """Of a position in `blocks_of(path)`. Lines are counted only for a message, because that takes a pass."""
     number = 1
     for block in blocks_of(path):
-        number += block.count(b"\n", 0, position)
+        number += _with_line_feeds(block[:position]).count(b"\n")
         if (position := position - len(block)) <= 0:
             break
     return number

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -19,13 +19,13 @@ from alignment.errors import AlignError
 MEGATRON, PADDLEFORMERS, SWIFT = "Megatron log", "PaddleFormers log", "ms-swift log"
 EIGHT_DECIMALS = 1e-8
 
-# Most lines of a log are of no interest, and only those with one of these words are decoded.
-_MARKS = {
-    b"_loss": re.compile(rb"[:\x1b].*"),
-    b"iteration": re.compile(rb"(?:['\"\x1b]|[ \t\xc2\xa0]+[0-9\x1b]).*"),
-    b"global_step": re.compile(rb"['\"/:\x1b].*"),
-    b"Total optimization steps": re.compile(rb".*"),
-}
+# Only lines with one of these are decoded. Each starts with a fixed word, to which the search skips quickly.
+_MARKS = (
+    re.compile(rb"_loss(?:\x1b|:[ \t\xc2\xa0]*(?:rank|\x1b)|(?<=eval_loss):).*"),
+    re.compile(rb"iteration(?:['\"\x1b]|[ \t\xc2\xa0]+(?:\x1b|[0-9]+[ \t\xc2\xa0]*(?:[/|\x1b]|on ))).*"),
+    re.compile(rb"global_step['\"/:\x1b].*"),
+    re.compile(rb"Total optimization steps.*"),
+)
 _TAIL_BYTES = 1 << 16
 
 _ITERATION = re.compile(r"iteration\s+(\d+)\s*/\s*(\d+)\s*\|")
@@ -53,18 +53,21 @@ class Log:
         self._mark_omitted_losses()
 
     def _read(self) -> None:
-        position, tail = 0, b""
+        position = 0
+        tail: deque[bytes] = deque(maxlen=2)
         for block in blocks_of(self.path):
             after = 0
-            for start, end in marked_lines(block, _MARKS):
+            for start, end, line in marked_lines(block, _MARKS):
                 try:
-                    if self._line(clean(block[start:end])):
-                        after, tail = end, b""
+                    after = end if self._line(line) else after
                 except BadRecord as error:
                     raise AlignError(f"{self.path}, line {line_number(self.path, position + start)}: {error}") from None
             position += len(block)
-            tail = (tail + block[max(after, len(block) - _TAIL_BYTES) :])[-_TAIL_BYTES:]
-        self.tail = clean(tail)
+            if after:
+                tail.clear()
+            if block:
+                tail.append(block[after:])
+        self.tail = clean(b"".join(tail)[-_TAIL_BYTES:])
 
     def _line(self, line: str) -> bool:
         """Whether it held a record."""
@@ -155,8 +158,8 @@ class Log:
         series = self.series
         fields = text.replace('"', "'").lstrip("{ '").replace(", '", ",'").split(",'")
         items = dict([field.partition("':")[::2] for field in fields])
-        name = next((name for name in STEP_NAMES if name in items), None)
-        if name is None or not any("loss" in key and term_of(key) for key in items):
+        name = next(filter(items.__contains__, STEP_NAMES), None)
+        if name is None or not (LOSS in items or any("loss" in key and term_of(key) for key in items)):
             return False
         if not text.endswith("}"):
             raise BadRecord("the record is truncated or garbled")
