@@ -1,9 +1,13 @@
+import math
+import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from alignment import locations
 from alignment.launch import setup
+from alignment.launch.pins import installed
 from alignment.launch.pins.state import gate_state
 from alignment.launch.setup import Environment
 from alignment.result import Side
@@ -63,6 +67,18 @@ def test_a_dirty_checkout_blocks(pin, checkout):
     assert only_blocker(gate_state(sides(), True, freezing=True)).endswith("changes: build.sh")
     shutil.rmtree(checkout / ".git")
     assert "commit is unknown" in only_blocker(gate_state(sides(), True))
+
+
+def test_an_edit_after_a_file_was_hashed_blocks_too(pin, monkeypatch):
+    pin()
+    monkeypatch.setattr(installed, "time", SimpleNamespace(time=lambda: math.inf))  # no file is too new to be cached
+    assert gate_state(sides(), True).state == "accepted"
+    file = package() / "__init__.py"
+    before = file.stat()
+    file.unlink()  # it may be a hard link into uv's cache
+    file.write_text("#" * max(before.st_size, 1))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "edited after it was installed" in only_blocker(gate_state(sides(), True))
 
 
 def test_a_library_edited_in_place_blocks(pin):
