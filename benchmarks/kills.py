@@ -205,6 +205,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scratch", help="where the runs go (default: the temporary directory)")
     args = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # or in a background job the runs would ignore SIGINT
     rng, outcomes = random.Random(args.seed), Counter[str]()
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
         trial = Trial(Path(folder).resolve(), args.case, args.executor)

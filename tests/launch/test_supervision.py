@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -9,8 +10,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from alignment import locations
 from alignment.errors import AlignError
 from alignment.launch import supervisor, workers
+from alignment.launch.agents.orders import ORDERS, Orders
 
 TWO_RANKS = "sides.torch.parallel={dp: 2}"
 THREE_RANKS = "sides.torch.parallel={dp: 3}"
@@ -156,6 +159,15 @@ def test_losing_one_of_our_own_processes_is_an_error_too(bench, victim):
     bench.eventually(lambda: not bench.survivors())
 
 
+def test_a_rank_that_can_no_longer_report_is_stopped_even_without_a_keeper(bench):
+    command = ["sh", "-c", "echo align-progress: up; exec sleep 600"]
+    orders = Orders(command, None, "cpu", str(bench.logs), "127.0.0.1", 1)
+    orders.events(0).mkdir(parents=True)
+    env = {**os.environ, ORDERS: orders.to_json(), "PYTHONPATH": str(locations.PACKAGE.parent)}
+    assert subprocess.run([sys.executable, "-m", "alignment.launch.agents.rank"], env=env).returncode == 1
+    bench.eventually(lambda: not bench.survivors())
+
+
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT])
 def test_nothing_outlives_the_harness(bench, signum):
     hang = DAEMON + f"open({str(bench.folder / 'up')!r}, 'w').close(); time.sleep(600)"
@@ -163,7 +175,9 @@ def test_nothing_outlives_the_harness(bench, signum):
     bench.write("path/sitecustomize.py", in_workers)
     argv = ["run", bench.case, "--set", TWO_RANKS, f"--env=PYTHONPATH={bench.folder / 'path'}"]
     argv += ["--set", f"sides.paddle={{backend: transformers, python: {bench.python}}}"]
-    with subprocess.Popen([sys.executable, "-m", "alignment", *argv], stderr=subprocess.PIPE, text=True) as harness:
+    # A shell starts a background job with SIGINT ignored, and the harness would inherit that.
+    options = {"stderr": subprocess.PIPE, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen([sys.executable, "-m", "alignment", *argv], text=True, **options) as harness:
         bench.eventually(lambda: (bench.folder / "up").exists() or harness.poll() is not None)
         harness.send_signal(signum)
         errors = harness.communicate()[1]

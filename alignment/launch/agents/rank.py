@@ -76,11 +76,12 @@ def _watch(orders: Orders, child: Child, report: Report) -> None:
     child.send_signal(signal.SIGKILL)
 
 
-def _or_die(task: Callable[[], None]) -> None:
+def _or_die(task: Callable[[], None], child: Child) -> None:
     """Without its log, as on a full disk, the rank would block on its output and look hung."""
     try:
         task()
     except OSError as error:
+        child.send_signal(signal.SIGKILL)  # the keeper may be gone, and then nobody else would stop it
         print(f"cannot write the log: {error.strerror}", file=sys.stderr, flush=True)
         os._exit(1)
 
@@ -95,14 +96,15 @@ def main(start: Callable[[list[str]], Child] = _new_process) -> int:
 
     # Launchers and the keeper signal the rank itself as well. Stay, to log its last words.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    log = orders.log(rank).open("wb", buffering=0)
     try:
         child = start(orders.command)
     except OSError as error:
         report("error", f"cannot start {orders.command[0]}: {error.strerror}")
         return 127
-    output, log = child.stdout, orders.log(rank).open("wb", buffering=0)
+    output = child.stdout
     assert output
-    copier = threading.Thread(target=_or_die, args=(lambda: _copy_output(output, log, report),), daemon=True)
+    copier = threading.Thread(target=_or_die, args=(lambda: _copy_output(output, log, report), child), daemon=True)
     copier.start()
     threading.Thread(target=_watch, args=(orders, child, report), daemon=True).start()
     status = child.wait()
