@@ -84,18 +84,32 @@ def _texts(values: Iterable[PathLike]) -> tuple[str, ...]:
     return tuple(os.fspath(each) for each in ([values] if isinstance(values, str | os.PathLike) else values))
 
 
-def assert_aligned(a: PathLike, b: PathLike, *, gate: Literal["rounding", "bitwise"] = "rounding") -> Result:
+def assert_aligned(
+    a: PathLike,
+    b: PathLike,
+    *,
+    gate: Literal["rounding", "bitwise"] = "rounding",
+    steps: int | None = None,
+    common_steps: bool = False,
+    ignore: Iterable[str] = (),
+    uint16: Literal["bfloat16", "integer"] | None = None,
+) -> Result:
     """`align diff A B`. Raises AssertionError with the diagnosis, or AlignError if they could not be compared."""
     __tracebackhide__ = True
     if gate not in ("rounding", "bitwise"):
         raise AlignError(f"gate must be 'rounding' or 'bitwise', found {gate!r}")
+    if uint16 not in (None, "bfloat16", "integer"):
+        raise AlignError(f"uint16 must be 'bfloat16' or 'integer', found {uint16!r}")
+    if steps is not None and (type(steps) is not int or steps < 1):
+        raise AlignError(f"steps must be a whole number from 1, found {steps!r}")
     try:
         from alignment.compare.diff import diff_dumps
         from alignment.dump.readers import ReadOptions, open_pair
         from alignment.report.terminal import render
     except (ImportError, SyntaxError) as error:
         raise AlignError(f"comparing needs the harness's environment ({error}); run `align diff {a} {b}`") from None
-    result = diff_dumps(*open_pair(Path(a), Path(b), ReadOptions()), gate)
+    options = ReadOptions(steps=steps, common_steps=common_steps, ignore=_texts(ignore), uint16=uint16)
+    result = diff_dumps(*open_pair(Path(a), Path(b), options), gate)
     if result.exit_status == ExitStatus.ERROR:
         raise AlignError(result.error)
     if result.exit_status != ExitStatus.ALIGNED:

@@ -9,14 +9,14 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+
+from process_cost import Cost, run_once
 
 TENSOR_SHAPE = (2048, 2048)  # 16 MiB of float32
 RANK_TENSORS = 40
@@ -34,30 +34,9 @@ for ours in sorted(pathlib.Path(sys.argv[1]).glob("*.safetensors")):
 """
 
 
-class Cost(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    mebibytes: float
-
-    def __str__(self) -> str:
-        return f"{self.seconds:7.2f} s {self.cpu_seconds:7.2f} s of CPU {self.mebibytes:6.0f} MiB"
-
-
 class Line(NamedTuple):
     text: str
     met: bool | None = None  # None: a figure that has no target
-
-
-def run_once(command: Sequence[object], expected_status: int = 0) -> tuple[Cost, str]:
-    start = time.perf_counter()
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode != expected_status:
-        raise SystemExit(f"{command[:4]} ended with status {process.returncode}\n{output}")
-    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024), output
 
 
 def cost_of(command: Sequence[object], repeats: int, expected_status: int = 0) -> Cost:

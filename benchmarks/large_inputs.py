@@ -11,15 +11,14 @@ import argparse
 import hashlib
 import json
 import math
-import os
 import struct
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from process_cost import run_once
 
 LOG_BYTES, LOG_STEPS, LOG_SECONDS = 10**9, 2_000, 15
 STEPS, STEPS_SECONDS, STEPS_MEGABYTES = 200_000, 10, 300
@@ -32,15 +31,6 @@ CHATTER = (
     "[rank2] iteration 41 microbatch 3: forward done, aux_loss: 0.0123, tokens per expert between 118 and 141\n"
     "Loading shards:  50%|█████     | 4/8 [00:03<00:03,  1.21it/s]\r"
 )
-
-
-class Cost(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    megabytes: float
-
-    def __str__(self) -> str:
-        return f"{self.seconds:6.2f} s {self.cpu_seconds:6.2f} s of CPU {self.megabytes:5.0f} MB"
 
 
 def loss_at(step: int, drift: float) -> float:
@@ -110,27 +100,15 @@ def write(path: Path, case: Case, drift: float) -> None:
             file.write(filler + case.line(step, case.steps, loss_at(step, drift)))
 
 
-def run(command: Sequence[object], expected: int = 0) -> tuple[Cost, str]:
-    start = time.perf_counter()
-    with subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode != expected:
-        raise SystemExit(f"{command} ended with status {process.returncode}, not {expected}\n{output}")
-    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6), output
-
-
 def measure(case: Case, folder: Path) -> bool:
     a, b = folder / "a.log", folder / "b.log"
     write(a, case, 0.0)
     write(b, case, case.drift)
-    yardstick, _ = run(["-c", READ_LINES, a, b])
-    cost, output = run(["-m", "alignment", "diff", a, b], case.status)
+    yardstick, _ = run_once([sys.executable, "-c", READ_LINES, a, b])
+    cost, output = run_once([sys.executable, "-m", "alignment", "diff", a, b], case.status)
     if f" {case.terms * case.steps:,} tensors" not in output:
         raise SystemExit(f"{case.title}: not every step was compared\n{output}")
-    met = cost.seconds <= case.seconds and cost.megabytes <= case.megabytes
+    met = cost.seconds <= case.seconds and cost.mebibytes * 2**20 <= case.megabytes * 1e6
     target = f"{case.seconds:g} s" + (f" and {case.megabytes:g} MB" if math.isfinite(case.megabytes) else "")
     print(f"{case.title}\n  reading the lines {yardstick}\n  align diff        {cost}", end="")
     print(f"  {'met' if met else 'MISSED'}: {target}", flush=True)

@@ -116,8 +116,6 @@ def _describe_missing(alone: list[Key], dump: Dump, rest: Dump) -> str:
 
 
 def _notes(a: Dump, b: Dump, rows: Sequence[Row], limit: float | None) -> Iterator[str]:
-    if a.path.resolve() == b.path.resolve():
-        yield f"both sides are {a.path}, so agreement proves nothing"
     if limit is not None:
         yield f"the limit is {limit:g}, as asked, for every floating-point dtype"
     if any(tensor.is_sketched for dump in (a, b) for tensor in dump.tensors.values()):

@@ -195,3 +195,17 @@ def test_the_parameters_of_a_padiff_dump_are_not_passed_over(files, follow):
         np.save(files.path(f"{side}/step_0/rank_0/params/w.npy"), weight)
         files.write(f"{side}/step_0/rank_0/params.json", json.dumps({"tree": {"weights": {"w": "/x/params/w.npy"}}}))
     assert follow(a, b)["status"] == 0
+
+
+def test_the_python_interface_gives_the_same_verdict_and_takes_the_same_advice(files, cli):
+    for side in "ab":
+        np.save(files.path(f"{side}/own.npy"), X)
+        files.path(f"{side}/state.bin").write_bytes(b"\x01" + side.encode() * 40)
+    a, b = (files.path(f"{side}/own.npy").parent for side in "ab")
+    with pytest.raises(AlignError, match=r"--ignore state\.bin"):
+        assert_aligned(a, b)
+    printed = cli("diff", a, b, "--ignore", "state.bin", "--json").json
+    returned = assert_aligned(a, b, ignore="state.bin").model_dump(mode="json")
+    assert all(
+        printed[name] == returned[name] for name in ("verdict", "passed", "compared", "not_compared", "untested")
+    )

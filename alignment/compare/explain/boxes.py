@@ -37,4 +37,5 @@ def read_box(tensor: Tensor | None, box: Slab = ()) -> np.ndarray | None:
     cut = next((axis + 1 for axis, size in enumerate(extent(box)) if size > 1), len(box))
     if not all(extent(box)) or math.prod(extent(box[:cut]) + tensor.shape[cut:]) > MAX_READ:
         return None
-    return np.asarray(tensor.read(box), np.float64)
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return np.asarray(tensor.read(box), np.float64)
