@@ -10,6 +10,8 @@ from alignment.result import Finding, Row
 
 # A known difference in a module's forward pass reaches the module's own backward pass, at about its own size.
 CARRY = 10.0
+# A large one leaves less room, so that a gradient of the wrong sign or twice the size is never taken for it.
+_LARGE, _LARGE_CARRY = 0.1, 2.0
 
 
 @dataclass
@@ -92,7 +94,7 @@ def _sort_origin(origin: Finding, known: Sequence[KnownDivergence], result: Sort
         if parts[0].is_fault and any(part.phase != parts[0].phase for part in parts):
             result.untested.append(
                 f"the backward pass of {origin.name} inherits its known difference, "
-                f"and was only required to differ by less than {CARRY:g} times as much"
+                f"so it was only held to {_most_carried(parts):.1e}"
             )
 
 
@@ -104,8 +106,13 @@ def _echoes(part: Finding, accepted: Sequence[Finding], entry: KnownDivergence) 
         follows = (first.phase, part.phase) == ("forward", "backward")
     if not (first.is_fault or part.is_fault):  # unequal bits have no size worth comparing
         return follows
-    own = [row for each in accepted if each.phase == first.phase for row in each.rows]
-    return follows and size <= CARRY * max((row.error for row in own if size_of(row) == row.error), default=0.0)
+    return follows and size <= _most_carried(accepted)
+
+
+def _most_carried(accepted: Sequence[Finding]) -> float:
+    own = [row for each in accepted if each.phase == accepted[0].phase for row in each.rows]
+    size = max((row.error for row in own if size_of(row) == row.error), default=0.0)
+    return min(CARRY * size, max(_LARGE, _LARGE_CARRY * size))
 
 
 def _no_longer_occurs(entry: Waiver | KnownDivergence) -> Finding:

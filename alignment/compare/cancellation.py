@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import numpy as np
 
@@ -16,19 +16,23 @@ from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor, slabs
 from alignment.result import Row
 
-_FEWEST_FOR_A_PATTERN = 4
+_FEWEST_FOR_A_PATTERN, _FEWEST_MAGNITUDES = 4, 12
 
 
-def is_proportional(a: Tensor, b: Tensor) -> bool:
-    """Whether one is a multiple of the other. Rounding noise never is, however small the two are."""
+def are_related(a: Tensor, b: Tensor) -> bool:
+    """Whether one is a multiple of the other, or has its magnitudes. Two sides' noise never is, however small."""
     if a.is_sketched or b.is_sketched:
         return factor_of(a, b, 0.1 * SLACK) is not None
     for slab in slabs(a.shape, SLAB_ELEMENTS):
         x, y = (tensor.read(slab).astype(np.float64).reshape(-1) for tensor in (a, b))
         if np.count_nonzero((x != 0) & (y != 0)) >= _FEWEST_FOR_A_PATTERN and (x != y).any():
             x, y = x / np.abs(x).max(), y / np.abs(x).max()
-            unexplained = np.linalg.norm(y - x * (x @ y) / (x @ x))
-            return bool(unexplained <= 0.1 * min(np.linalg.norm(y - x), np.linalg.norm(y)))
+            gap = min(np.linalg.norm(y - x), np.linalg.norm(y))
+            scaled = np.linalg.norm(y - x * (x @ y) / (x @ x)) <= 0.1 * gap
+            # Noise of few distinct values, or of very many, has much the same magnitudes by chance.
+            varied = len(np.unique(np.abs(x))) >= _FEWEST_MAGNITUDES
+            reordered = np.linalg.norm(np.sort(np.abs(x)) - np.sort(np.abs(y))) <= 0.1 * gap / math.sqrt(x.size)
+            return bool(scaled or (varied and reordered))
     return False
 
 
@@ -37,8 +41,14 @@ def model_dtypes(dump: Dump) -> dict[str, str]:
     return {key.name: tensor.dtype for key, tensor in dump.tensors.items() if key.kind == "weight"}
 
 
-def excuse_zero_gradients(reference: Dump, other: Dump, rows: dict[Key, Row]) -> Iterator[Row]:
-    """New rows for the failing gradients whose difference is only what rounding leaves of their neighbours' size."""
+def excuse_zero_gradients(
+    reference: Dump, other: Dump, rows: dict[Key, Row], proven: Container[Key] = ()
+) -> Iterator[Row]:
+    """New rows for the failing gradients whose difference is only what rounding leaves of their neighbours' size.
+
+    A real gradient can be that small too, as LoRA's are at first. So this needs a bias beside its module's weight,
+    or float64, or a lifted run that has `proven` the gradient to be zero.
+    """
     failing = [row for key, row in rows.items() if key.kind == "grad" and row.status == "diverged" and not row.problem]
     if not failing:
         return
@@ -55,12 +65,15 @@ def excuse_zero_gradients(reference: Dump, other: Dump, rows: dict[Key, Row]) ->
         nearest = next((group for group in groups if len(group) > 1), None)
         if nearest is None or row.below or not (is_float(a.dtype) and row.limit and a.shape == b.shape):
             continue
-        floor = cancellation(max(a.dtype, dtypes.get(key.name, a.dtype), key=roundoff))
-        scale = max(peak(each) for each in nearest if each != key)
+        dtype = max(a.dtype, dtypes.get(key.name, a.dtype), key=roundoff)
+        floor, scale = cancellation(dtype), max(peak(each) for each in nearest if each != key)
         # A bias sums the same terms as its module's weight, so it has the weight's noise even where it is not zero.
         beside_weight = nearest is groups[0] and len(a.shape) == 1
+        is_cut = not peak(key) and roundoff(dtype) > roundoff("float32")
+        if not (key in proven or dtype == "float64" or (beside_weight and not is_cut)):
+            continue
         size = _peak(a, b) if beside_weight else max(_peak(a), _peak(b))
-        if size <= floor * scale and not is_proportional(a, b):
+        if size <= floor * scale and not are_related(a, b):
             error, detail = size / scale, "zero but for rounding: judged against the size of the gradients beside it"
             yield row._replace(status="rounding", rel_l2=error, rel_max=error, limit=floor, rule="zero", detail=detail)
 

@@ -21,9 +21,9 @@ def judge(reference: Dump, other: Dump, limit: Limit | None = None) -> list[Row]
     names, limit = side_names(reference, other), limit or limit_between(reference, other)
     pairs = [(a, other.tensors[key]) for key, a in reference.tensors.items() if key in other.tensors]
     rows = _judge_pairs(pairs, limit, names, shared_precision(reference, other))
-    updates = Updates(reference, other, limit)
-    rows |= {key: updates.judge(row) for key, row in rows.items() if key.kind == "updated"}
-    rows |= {row.key: row for row in excuse_zero_gradients(reference, other, rows)}
+    zero = {row.key: row for row in excuse_zero_gradients(reference, other, rows)}
+    updates = Updates(reference, other, limit, zero)
+    rows |= zero | {key: updates.judge(row) for key, row in rows.items() if key.kind == "updated"}
     rows |= {row.key: row for row in excuse_loose_biases(reference, other, rows, names)}
     _judge_copies((reference, other), pairs, rows, limit, names)
     check_digests(*(tensor for a, b in pairs if _may_be_corrupted(rows[a.key], a, b) for tensor in (a, b)))

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from alignment.compare.measure import measure
+from alignment.compare.sketches import typical_size
+from alignment.compare.updates import MOST_STEPS_APART, learning_rate
 from alignment.compare.values import Names, judge_values
 from alignment.compare.views import view_of
 from alignment.dump.keys import Key
@@ -18,7 +20,7 @@ from alignment.result import Row
 
 
 def excuse_loose_biases(reference: Dump, other: Dump, rows: dict[Key, Row], names: Names) -> Iterator[Row]:
-    """New rows for the activations that agree once the difference between such biases is taken off."""
+    """New rows for such biases, and for the activations that agree once their difference is taken off."""
     biases: dict[int, list[Key]] = {}
     for key, row in rows.items():
         # Rounding explains how the bias got there, or its own row would have failed.
@@ -27,11 +29,28 @@ def excuse_loose_biases(reference: Dump, other: Dump, rows: dict[Key, Row], name
     for key, row in rows.items():
         if row.status != "diverged":
             continue
+        if wandered := _after_a_gap(row, rows, reference, other):
+            biases.setdefault(key.step, []).append(key)
+            yield wandered
+            continue
         nearby = (bias for bias in biases.get(key.step, ()) if _is_near(bias, key) and not row.problem)
         retried = (_without(bias, row, reference, other, names) for bias in nearby)
-        if (excused := next((each for each in retried if each and each.status == "rounding"), None)) is None:
+        if (excused := next((each for each in retried if each and each.status != "diverged"), None)) is None:
             return  # from here on the biases may differ through a fault
         yield excused
+
+
+def _after_a_gap(row: Row, rows: dict[Key, Row], reference: Dump, other: Dump) -> Row | None:
+    """Such a bias as a later step finds it, when the steps before were not captured."""
+    key, grad = row.key, rows.get(row.key._replace(kind="grad"))
+    if key.kind != "weight" or row.problem or not (grad and grad.rule == "zero"):
+        return None
+    a, b = reference.tensors[key], other.tensors[key]
+    reach = MOST_STEPS_APART * sum(learning_rate(reference, step) or 0.0 for step in range(1, key.step))
+    if not (a.has_values and b.has_values and (gap := measure(a, b).abs_max) <= reach):
+        return None
+    detail = "its gradient is zero but for rounding: judged against how far the earlier steps can have moved it"
+    return Row(key, "rounding", limit=reach, worst_index=row.worst_index, detail=f"{detail}; {gap:.1e} apart")
 
 
 def _is_near(bias: Key, activation: Key) -> bool:
@@ -42,9 +61,13 @@ def _is_near(bias: Key, activation: Key) -> bool:
 
 def _without(bias: Key, row: Row, reference: Dump, other: Dump, names: Names) -> Row | None:
     (a, b), (ours, theirs) = ([dump.tensors[key] for dump in (reference, other)] for key in (row.key, bias))
-    if a.shape != b.shape or a.shape[-1:] != ours.shape or not all(each.has_values for each in (a, b, ours, theirs)):
+    if a.shape != b.shape or a.shape[-1:] != ours.shape or not (ours.has_values and theirs.has_values):
         return None
     offset = theirs.read().astype(np.float64) - ours.read()
+    if not (a.has_values and b.has_values):
+        can_explain = np.abs(offset).max() >= row.rel_l2 * typical_size(a) / 2
+        detail = f"rounding has left a difference in {bias.name}, which cannot be taken off a sketch"
+        return row._replace(status="undecided", detail=detail) if can_explain else None
     shifted = view_of(b, lambda slab: b.read(slab) - offset[slab[-1]])
     found = judge_values(a, shifted, measure(a, shifted)._replace(identical=False), row.limit, names)
     return found._replace(detail=f"judged without the difference that rounding has left in {bias.name}")

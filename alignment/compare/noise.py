@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from alignment.compare.cancellation import excuse_zero_gradients
 from alignment.compare.deviation import ENOUGH_ELEMENTS, STANDARD_ERRORS, Deviation, deviation
 from alignment.compare.explain import flip_margins
 from alignment.compare.judge import judge
@@ -67,7 +68,10 @@ def arbitrate(a: Measured, b: Measured) -> Arbitration:
         row._replace(problem="", detail="") if row.problem == "drift" else row for row in judge(a.native, b.native)
     )
     rows = {row.key: row for row in plain}
-    noisy = {row.key for row in logic if row.rule != "zero"} & rows.keys()
+    zero = {row.key for row in logic if row.rule == "zero"}
+    excused = excuse_zero_gradients(a.native, b.native, rows, zero) if zero else ()
+    rows |= {row.key: row for row in excused if row.key in zero}
+    noisy = {row.key for row in logic} - zero
     measurable = [row for key, row in rows.items() if key in noisy and not row.problem and row.limit]
     judged = _Judged(a, b, [row for row in measurable if row.rule != "change"])
     apart = {row.key: row.error for row in logic if math.isfinite(row.error)}

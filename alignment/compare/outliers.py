@@ -20,6 +20,7 @@ _CERTAIN_GAP = 16  # so wide that the values above it are a mask whatever their 
 _OUTLIER_BINADES = 6  # above the median
 _OUTLIER_GAP = 3
 _FEWEST_ORDINARY = 3
+_FILL_GAP = 5  # below values of one binade that need not be few, such as a mask of -100
 _LOWEST, _HIGHEST = -1074, 1024
 
 # The small entries of probabilities, and of the gradients made from them, carry the absolute error of the logits.
@@ -31,11 +32,11 @@ class Cut(NamedTuple):
     """Sets aside the elements whose magnitude in the reference is `size` or more."""
 
     size: float
-    what: str  # "mask" or "outliers"
+    what: str  # "mask", "fill" or "outliers"
     peak: float = math.inf  # about the largest magnitude that it sets aside
     clear: bool = True  # no value lies just below it. Otherwise the rest's largest element is no measure of its scale
     lenient: bool = False
-    cancels: bool = False  # what it sets aside is the ordinary part of a gradient, and the rest may be only noise
+    cancels: bool = False  # the rest may be zero but for the rounding of what it sets aside
 
     def limit(self, whole: float) -> float:
         return max(whole, min(_SLACK * whole, _MOST_WITH_SLACK)) if self.lenient else whole
@@ -70,6 +71,8 @@ def may_hide(distance: Distance, limit: float) -> bool:
     """Whether the largest values are far enough above the rest to hide an error in it. This reads nothing."""
     if distance.peak >= 2.0 ** (_MASK_BINADE - 1):
         return True
+    if distance.typical >= distance.peak / 2:  # most values are alike, and may be a fill
+        return True
     spread = distance.peak >= distance.typical * 2.0 ** (_OUTLIER_BINADES - 1)
     return spread and distance.abs_max > limit * distance.typical
 
@@ -85,12 +88,27 @@ def cuts_of(tensor: Tensor) -> list[Cut]:
         if upper >= _MASK_BINADE and upper - lower >= _MASK_GAP and (one_sign or certain):
             cuts.append(Cut(2.0 ** (upper - 1), "mask"))
     unmasked = {n: count for n, count in counts.items() if not cuts or 2.0 ** (n - 1) < cuts[-1].size}
+    if fill := _fill_cut(unmasked):
+        cuts.append(fill)
+        del unmasked[next(iter(unmasked))]
     gradient = tensor.key.phase == "backward"
     for cut in _outlier_cuts(unmasked, gradient=gradient):
         first = math.frexp(cut.size)[1] - _LOWEST
         fewest = min(int(side[first:].sum()) for side in (positive, negative))
         cuts.append(cut._replace(cancels=gradient and fewest > 0))
     return cuts
+
+
+def _fill_cut(counts: dict[int, int]) -> Cut | None:
+    """Values of one binade, far above two others or more. Few of them above many others are outliers instead."""
+    if len(counts) < 2:
+        return None
+    (top, filled), (lower, _), *_ = counts.items()
+    rest = sum(counts.values()) - filled
+    if top - lower < _FILL_GAP or rest < 2 or (rest >= _FEWEST_ORDINARY and filled < rest):
+        return None
+    # A table of ones and zeros may hold its zeros as rounding noise.
+    return Cut(2.0 ** (top - 1), "fill", 2.0 ** (top - 1), lenient=top <= _PROBABILITY_BINADE, cancels=True)
 
 
 def _outlier_cuts(counts: dict[int, int], *, gradient: bool) -> Iterator[Cut]:

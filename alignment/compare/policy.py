@@ -106,13 +106,14 @@ class Policy:
         waiver = next((waiver for waiver in self.waivers if waiver.covers(row, self.gate)), None)
         return row._replace(status="waived", detail=waiver.reason) if waiver else row
 
-    def refusals(self, rows: Sequence[Row]) -> Iterator[str]:
+    def refusals(self, rows: Sequence[Row], accepted: Sequence[Row]) -> Iterator[str]:
         """Each way in which the entries leave too little of these rows to call it a comparison."""
         if not (self.waivers or self.known) or not (names := {row.key.name for row in rows}):
             return
         loose = [each.name for each in self.waivers if each.bound > _LOOSEST_BROAD_BOUND]
+        large = any(size_of(row) > _LOOSEST_BROAD_BOUND for row in accepted)
         for each in self.known:
-            if each.cause in (None, "unknown") and (each.bound or math.inf) > _LOOSEST_BROAD_BOUND:
+            if (large or each.cause in (None, "unknown")) and (each.bound or math.inf) > _LOOSEST_BROAD_BOUND:
                 loose.append(each.name)
         if len(covered := _matching(names, loose)) > max(1, len(names) / 2):
             yield (

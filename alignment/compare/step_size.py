@@ -66,8 +66,8 @@ def hidden_settings(a: Dump, b: Dump, names: Names) -> Iterator[Finding]:
         if ours is None or theirs is None or math.isclose(ours, theirs, rel_tol=2 * roundoff("float32")):
             continue
         step = next((step for step in stepped if step >= first_step), None)
-        if step and (name != "weight_decay" or hides_decay(a, abs(ours - theirs))):
+        if step:
             cause = f"{name}: {both(f'{ours:g}', f'{theirs:g}', names)}, as the optimizers report it"
-            cause += "; these steps are too small to show it in the weights"
+            cause += "; rounding hides it in these steps"
             key = Key(step, None, "optimizer", "optimizer")
             yield Finding(step=step, phase=key.phase, name=key.name, cause=cause, cause_kind=kind)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,18 +16,20 @@ from alignment.compare.cancellation import model_dtypes
 from alignment.compare.limits import LIMITS, Limit
 from alignment.compare.measure import SLAB_ELEMENTS
 from alignment.compare.sketched_updates import gradient_error, judge_change
+from alignment.compare.update_drift import SAMPLE, SharedDrift, shared_drift
 from alignment.dump.dtypes import is_float, roundoff
 from alignment.dump.keys import PARAMETER_KINDS, Key
 from alignment.dump.model import Dump, Shape, Slab, Tensor, slabs
 from alignment.result import Row
 
 Pair = tuple[Tensor, Tensor]
+Apart = Callable[[Slab], np.ndarray]  # the relative difference between the sides' gradients, by element
 
 # Each side rounds the weight after the decay and after the step, and rounds the decay's factor by half as much.
 _WEIGHT_ROUNDINGS = 5
 # Adam divides each gradient by its own size, so a relative difference in the gradient becomes one in the step: up to
 # once through each moment. Twice that is allowed, and never more than steps in opposite directions can give.
-_GAIN, _MOST_STEPS_APART = 4.0, 3.0
+_GAIN, MOST_STEPS_APART = 4.0, 3.0
 _HISTORY = 8  # steps of gradients that are read
 
 
@@ -95,8 +97,9 @@ class _Excess:
 
 
 class Updates:
-    def __init__(self, reference: Dump, other: Dump, limit: Limit) -> None:
-        self._dumps, self._limit = (reference, other), limit
+    def __init__(self, reference: Dump, other: Dump, limit: Limit, zero: Container[Key] = ()) -> None:
+        """`zero` are the gradients that are zero but for rounding."""
+        self._dumps, self._limit, self._zero = (reference, other), limit, zero
         # Isolation hands both sides the same weights and the same gradients.
         self._isolated = any(dump.info.get("isolated") for dump in self._dumps)
         self._dtypes = model_dtypes(reference)
@@ -110,26 +113,36 @@ class Updates:
         first, second = start_of(reference, key), start_of(reference if self._isolated else other, key)
         if not (first and second and all(is_float(each.dtype) for each in (first, second, *ends))):
             return row
+        history = [] if self._isolated else self._history(key)
         limit = self._limit(*ends)
-        if not self._isolated and is_float(narrow := self._dtypes.get(key.name, first.dtype)):
-            # The model's own rounding reaches every element of the step through the clip factor.
-            limit = max(limit, self._limit(*[Tensor(key, narrow, (), [])] * 2))
+        coarse = history[0][0].dtype if history else self._dtypes.get(key.name, first.dtype)
+        if not self._isolated and is_float(coarse):
+            # The gradients' rounding reaches every element of the step through the clip factor.
+            limit = max(limit, self._limit(*[Tensor(key, coarse, (), [])] * 2))
         if ends[0].dtype != "float64" or any(map(has_float32_scalars, self._dumps)):
             limit += min(map(_scalar_rounding, self._dumps))
-        history = [] if self._isolated else self._history(key)
         all_gradients = self._isolated or len(history) == key.step
         stored = max(weight_rounding(stored_dtype(*each)) for each in zip((first, second), ends, strict=True))
         rate = min(learning_rate(dump, key.step) or 0.0 for dump in self._dumps)
         if any(each.is_sketched for each in itertools.chain((first, second), ends, *history)):
             noise = gradient_error(history, limit, complete=all_gradients)
             return judge_change(row, (first, second), ends, limit, stored, noise, rate)
-        excess = self._excess((first, second), ends, history, stored, rate)
+        # Where the moments hold noise that was not captured, any element may step either way.
+        only_noise = not all_gradients and key._replace(kind="grad") in self._zero
+
+        def apart(slab: Slab) -> np.ndarray:
+            return np.ones(1) if only_noise else _relative_difference(history, slab)
+
+        excess = self._excess((first, second), ends, apart, stored, rate)
         if excess is None:
             return row
         rel_l2, rel_max = (
             over / scale if scale else math.inf if over else 0.0
             for over, scale in ((excess.norm, excess.change_norm), (excess.peak, excess.change_peak))
         )
+        fine = not all_gradients or max(rel_l2, rel_max) <= limit
+        if fine and (drift := _drift((first, second), ends, apart, stored, limit)):
+            return Row(key, "diverged", drift.error, drift.error, drift.limit, excess.worst, rule="change")
         if not all_gradients:
             # Gradients that were not captured may have turned single elements around, but only a few.
             if row.status == "diverged" and excess.peak > row.limit * excess.weight_peak:
@@ -148,7 +161,7 @@ class Updates:
             history.append((a, b))
         return history
 
-    def _excess(self, starts: Pair, ends: Pair, history: Sequence[Pair], stored: float, rate: float) -> _Excess | None:
+    def _excess(self, starts: Pair, ends: Pair, apart: Apart, stored: float, rate: float) -> _Excess | None:
         """None where a weight was not finite before the step."""
         total = _Excess()
         for slab in slabs(ends[0].shape, SLAB_ELEMENTS):
@@ -160,10 +173,10 @@ class Updates:
             size = np.maximum(np.abs(before), np.abs(after))
             over = np.maximum(np.abs(theirs - ours) - stored * size, 0.0)
             change = max(_norm(ours), _norm(theirs))
-            if history and over.any():
+            if over.any():
                 # The smaller step sets the size, so that a wrong one cannot widen its own allowance.
-                apart = np.minimum(_GAIN * _relative_difference(history, slab), _MOST_STEPS_APART)
-                over = np.maximum(over - max(rate, min(peaks)) * apart, 0.0)
+                steps = np.minimum(_GAIN * apart(slab), MOST_STEPS_APART)
+                over = np.maximum(over - max(rate, min(peaks)) * steps, 0.0)
             if over.max() > total.peak:
                 place = np.unravel_index(over.argmax(), tuple(axis.stop - axis.start for axis in slab))
                 total.peak = float(over.max())
@@ -172,6 +185,13 @@ class Updates:
             total.change_peak = max(total.change_peak, *peaks)
             total.weight_peak = max(total.weight_peak, float(size.max()))
         return total
+
+
+def _drift(starts: Pair, ends: Pair, apart: Apart, stored: float, limit: float) -> SharedDrift | None:
+    slab = next(slabs(ends[0].shape, SAMPLE))
+    before, their_before, after, their_after = (_read(each, slab) for each in (*starts, *ends))
+    ours, theirs = after - before, their_after - their_before
+    return shared_drift(before, ours, theirs - ours, apart(slab), stored, limit)
 
 
 def _read(tensor: Tensor, slab: Slab) -> np.ndarray:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from alignment.compare.cancellation import is_proportional
+from alignment.compare.cancellation import are_related
 from alignment.compare.deviation import ENOUGH_ELEMENTS, STANDARD_ERRORS, deviation
 from alignment.compare.limits import cancellation, default_limit
 from alignment.compare.measure import SLAB_ELEMENTS, Distance, known_identical, measure, measure_all
@@ -91,12 +91,12 @@ def _judge_drift(row: Row, a: Tensor, b: Tensor, names: Names) -> Row:
 
 
 def _judge_rest(a: Tensor, b: Tensor, cut: Cut, limit: float, names: Names) -> Row | None:
-    """None where the rest is a gradient that is zero but for the rounding of the larger values."""
+    """None where the rest is zero but for the rounding of the larger values."""
     rest = rest_of(a, a, cut.size), rest_of(b, a, cut.size)
     distance = measure(*rest)
     row = _judge_distance(a, distance if cut.clear else distance._replace(rel_max=0.0), cut.limit(limit))
     cancelled = cut.cancels and distance.abs_max <= cancellation(a.dtype) * cut.peak
-    if row.status == "diverged" and cancelled and not is_proportional(*rest):
+    if row.status == "diverged" and cancelled and not are_related(*rest):
         return None
     detail = f"judged without its {cut.what}, the values of size {cut.size:.3g} or more"
     row = row._replace(rule="rest", below=cut.size, detail=detail)

@@ -38,7 +38,7 @@ def decide(comparison: Comparison, policy: Policy) -> Result:
     if not findings and policy.gate == "bitwise":
         findings = _unexplained_bits(rows, accepted, comparison)
     findings = _distinct([*comparison.beside, *findings])
-    doubts = [*comparison.doubts, *policy.refusals(rows)] or list(_gaps(rows, comparison))
+    doubts = [*comparison.doubts, *policy.refusals(rows, accepted)] or list(_gaps(rows, comparison))
     verdict: Verdict
     if any(finding.is_fault for finding in findings):
         verdict = "diverged"

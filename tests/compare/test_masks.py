@@ -141,3 +141,19 @@ def test_a_16_bit_tensor_that_drifts_within_its_limit_fails(dtype, factor, cover
         assert diff(cover(VALUES), cover(VALUES * (1 + noise)), dtype).passed
         finding = diff(cover(VALUES), cover(VALUES * factor), dtype).findings[0]
     assert (finding.cause_kind, "too large" in finding.cause) == ("drift", factor > 1)
+
+
+@pytest.mark.parametrize(
+    ("fill", "size", "dtype"), [(-50, 0.02, "float16"), (1, 1e-6, "float32"), (1e4 * np.sign(VALUES), 1, "float16")]
+)
+def test_a_fill_of_any_size_that_covers_most_of_a_tensor_hides_nothing(fill, size, dtype):
+    def cover(values):
+        return np.where(np.arange(32) < 26, fill, size * values)
+
+    assert diff(cover(VALUES), cover(VALUES * (1 + roundoff(dtype))), dtype).passed
+    assert diff(cover(VALUES), cover(-VALUES), dtype).exit_status == 1
+
+
+def test_a_table_of_ones_may_hold_its_zeros_as_noise():
+    ours, theirs = (np.where(FUTURE, 1e-8 * noise, 1.0) for noise in (VALUES, VALUES.T))
+    assert diff(ours, theirs).passed and diff([400, 1e-3, 2e-3], [400, -1e-3, -2e-3]).exit_status == 1

@@ -222,7 +222,7 @@ def test_steps_that_bf16_gradients_turn_around_pass_and_a_wrong_rate_does_not(wr
     def run(noise, **options):
         dump = write(adam("float32", noise, **options))
         for key, tensor in dump.tensors.items():
-            tensor.dtype = "bfloat16" if key.kind == "weight" else tensor.dtype
+            tensor.dtype = "bfloat16" if key.kind in ("weight", "grad") else tensor.dtype
         return dump
 
     def updates(other):
@@ -241,7 +241,9 @@ def test_a_small_step_is_judged_until_the_weights_rounding_hides_it(write):
 
 def test_a_gradient_that_is_zero_but_for_rounding_raises_no_alarm_and_a_small_wrong_one_does(write):
     def gradients(small):
-        return write({Key(1, None, "grad", "mlp.gate.weight"): small, Key(1, None, "grad", "mlp.up.weight"): normal(0)})
+        return write(
+            {Key(1, None, "grad", "key.bias"): small.reshape(-1), Key(1, None, "grad", "key.weight"): normal(0)}
+        )
 
     assert diff_dumps(gradients(1e-8 * normal(1)), gradients(1e-8 * normal(2))).passed
     assert diff_dumps(gradients(1e-8 * normal(1)), gradients(-1e-8 * normal(1))).verdict == "diverged"

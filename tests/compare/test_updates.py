@@ -34,7 +34,7 @@ def without(dump, unwanted):
 @given(
     st.sampled_from(["float64", "float32", "bfloat16"]),
     st.sampled_from([0.0, 1e-9, 1e-6, 1e-4, 1e-2]),
-    st.sampled_from([(), (BIAS,), (GAIN,)]),
+    st.sampled_from([(), (BIAS,)]),
     st.sampled_from([1, 3, 12]),
     st.integers(0, 1000),
 )
@@ -169,3 +169,50 @@ def test_the_copies_of_an_update_on_two_ranks_are_judged_by_their_change_too(tra
         tensor.copies.append((tensor.pieces[0], dataclasses.replace(second_rank.tensors[key].pieces[0], rank=1)))
     result = diff_dumps(ours, train("b"))
     assert (result.exit_status, [each.phase for each in result.findings]) == (status, ["update"] * status)
+
+
+@pytest.mark.parametrize(("dtype", "status"), [("float64", 0), ("float32", 1), ("bfloat16", 1)])
+def test_only_float64_can_show_that_the_gradient_of_a_lone_parameter_is_zero(train, dtype, status):
+    assert diff_dumps(*(train(side, dtype=dtype, zero=[GAIN]) for side in "ab")).exit_status == status
+
+
+@pytest.mark.parametrize("name", [BIAS, GAIN])
+@pytest.mark.parametrize("fault", [np.zeros_like, np.flip, np.abs])
+def test_a_real_gradient_that_is_as_small_as_noise_may_not_be_cut_or_scrambled(train, name, fault):
+    a, b = (train(side, dtype="bfloat16", steps=1, zero=[name]) for side in "ab")
+    key = Key(1, None, "grad", name)
+    assert first(diff_dumps(a, change(b, key, lambda _: fault(a.tensors[key].read()))))[:3] == (1, 1, "backward")
+
+
+@pytest.mark.parametrize("lr", [1e-5, 1e-3])
+def test_another_decay_shows_through_the_noise_of_bfloat16_gradients(train, lr):
+    a, b = (train(side, dtype="bfloat16", lr=lr, decay=d, report=False) for side, d in (("a", 0.05), ("b", 0.0)))
+    assert first(diff_dumps(a, b))[:3] == (1, 1, "update")
+
+
+def test_a_late_step_that_is_slightly_too_large_fails(train):
+    b, key = train("b", lr=1e-3, steps=12), Key(12, None, "updated", WEIGHT)
+    before = b.tensors[key._replace(step=11)].read()
+    change(b, key, lambda after: before + (after - before) * 1.002)
+    assert first(diff_dumps(train("a", lr=1e-3, steps=12), b))[:3] == (1, 12, "update")
+
+
+def test_clipping_that_was_not_recorded_is_not_blamed_on_a_known_epsilon(train):
+    a, b = train("a", dtype="float64", steps=1), train("b", dtype="float64", steps=1, eps=4e-8)
+    b.settings["optimizer"]["adam_eps"] = 1e-8  # to Adam, a quarter of the gradient is four times the epsilon
+    (finding,) = diff_dumps(a, b).findings
+    assert (finding.cause_kind, finding.cause) == ("clipping", "the factor on the gradient: 1 on a, 0.25 on b")
+
+
+@pytest.mark.parametrize(("offset", "status"), [(0.0, 0), (0.1, 1)])
+def test_a_bias_may_have_wandered_in_steps_that_were_not_captured(train, offset, status):
+    dumps = [train(side, lr=1e-3, eps=1e-20, zero=[BIAS], steps=4) for side in "ab"]
+    for dump in dumps:
+        found = {name: dump.tensors[Key(3, None, "updated", name)].read() for name in (WEIGHT, BIAS, GAIN)}
+        late = {key: tensor for key, tensor in dump.tensors.items() if key.step == 4}
+        without(dump, lambda key: key.step == 4 or (key.step > 1 and key.kind != "optimizer"))
+        starts = [Tensor.of(Key(4, None, "weight", name), values) for name, values in found.items()]
+        dump.tensors |= {tensor.key: tensor for tensor in starts} | late
+    change(dumps[1], Key(4, None, "weight", BIAS), lambda values: values + offset)
+    result = diff_dumps(*dumps)
+    assert (result.exit_status, [each.phase for each in result.findings[:1]]) == (status, ["load"] * status)

@@ -155,3 +155,14 @@ def test_an_entry_with_neither_cause_nor_bound_is_warned_of():
 def test_a_bound_covers_no_missing_gradient():
     assert outcome({INPUT_GRAD: None}, {"name": "net.a"}).passed
     assert outcome({INPUT_GRAD: None}, {"name": "net.a", "bound": 1e-2}).exit_status == 1
+
+
+def test_a_large_known_difference_covers_no_gradient_of_the_wrong_sign():
+    entry, large = {"name": "net.a", "cause": "factor", "bound": 0.3}, {A: 1.25, INPUT_GRAD: 1.25}
+    assert outcome(large | {GRAD: 1.25}, entry).passed
+    assert places(outcome(large | {GRAD: -1.25}, entry)) == [(1, "backward", "net.a.weight")]
+
+
+def test_a_cause_does_not_let_one_entry_accept_large_differences_everywhere():
+    assert outcome(SLIGHT, {"name": "*", "cause": "factor"}).passed
+    assert outcome({A: -3.0, B: -3.0}, {"name": "*", "cause": "factor"}).exit_status == 2

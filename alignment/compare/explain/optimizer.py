@@ -23,6 +23,7 @@ class Adam:
     adam_beta2: float = 0.999
     adam_eps: float = 1e-8
     learning_rate_factor: float = 1.0
+    clipping: float = 1.0  # a clip factor that was not recorded
     decay: str = "decoupled"
     epsilon: str = "added to the corrected root"
     bias_correction: str = "applied"
@@ -51,7 +52,7 @@ FITTED = (
 class Step:
     weight: np.ndarray
     grad: np.ndarray
-    clip: float
+    clip: float | None
     lr: float
 
 
@@ -67,7 +68,7 @@ def _history(pair: Pair, view: View, sample: np.ndarray) -> list[Step]:
         if weight is None or grad is None or lr is None or not weight.shape == grad.shape == pair.a.shape:
             return []
         steps.append(
-            Step(weight.reshape(-1)[sample], grad.reshape(-1)[sample], 1.0 if clip is None else clip.sum(), lr.sum())
+            Step(weight.reshape(-1)[sample], grad.reshape(-1)[sample], None if clip is None else clip.sum(), lr.sum())
         )
     return steps
 
@@ -76,7 +77,7 @@ def replay(adam: Adam, history: list[Step]) -> np.ndarray:
     mean = square = np.zeros_like(history[0].grad)
     history = history[-1:] if adam.moments == "reset at each step" else history
     for step in history:
-        clip = step.clip if adam.clip_factor == "applied" else 1.0
+        clip = adam.clipping if step.clip is None else step.clip if adam.clip_factor == "applied" else 1.0
         coupled = {"added to the gradient": 1.0, "added to the gradient before clipping": clip}.get(adam.decay, 0.0)
         grad = clip * step.grad + coupled * adam.weight_decay * step.weight
         mean = adam.adam_beta1 * mean + (1 - adam.adam_beta1) * grad
@@ -128,8 +129,12 @@ def _candidates(pair: Pair, view: View, history: list[Step], actual: np.ndarray)
         yield replace(
             base, adam_beta1=float(np.float32(base.adam_beta1)), adam_beta2=float(np.float32(base.adam_beta2))
         )
+    fitted = list(FITTED)
+    if history[0].clip is None and "adam_eps" in settings:
+        # Scaling every gradient does just what another epsilon does, and the epsilon is known.
+        fitted[fitted.index(("adam_eps",))] = ("clipping",)
     for base in bases:
-        for names in FITTED:
+        for names in fitted:
             adam = _fit(base, names, history, actual)
             for name in names if pair.close(replay(adam, history), actual) else ():
                 adam = _shortened(pair, adam, name, history, actual)
@@ -167,7 +172,7 @@ def adam_formula(pair: Pair) -> Cause | None:
         return None
     changes = [(field.name, getattr(first, field.name), getattr(second, field.name)) for field in fields(Adam)]
     changes = [(name, x, y) for name, x, y in changes if x != y]
-    kind = "decay" if all("decay" in name for name, _, _ in changes) else "optimizer"
+    kind = next((word for word in ("decay", "clipping") if all(word in name for name, _, _ in changes)), "optimizer")
     text = "; ".join(f"{_title(name)}: {pair.each(_show(x), _show(y))}" for name, x, y in changes)
     single = all(
         isinstance(x, float) and (np.float32(x).item() == y or np.float32(y).item() == x) for _, x, y in changes
@@ -176,7 +181,7 @@ def adam_formula(pair: Pair) -> Cause | None:
 
 
 def _title(name: str) -> str:
-    return {"decay": "weight decay", "epsilon": "Adam's epsilon"}.get(
+    return {"decay": "weight decay", "clipping": "the factor on the gradient", "epsilon": "Adam's epsilon"}.get(
         name, name.replace("_", " ").replace("adam", "Adam's")
     )
 

@@ -128,7 +128,9 @@ class Pair:
 
     @property
     def noise(self) -> float:
-        limit = self.evidence.rows[0].limit
+        row = self.evidence.rows[0]
+        # The limit of an update is a share of the step, and these values are whole weights.
+        limit = row.limit * min(1.0, self.error / row.error) if row.rule == "change" and row.error else row.limit
         return min(MAX_NOISE, max(limit if math.isfinite(limit) else 0.0, 8 * self.roundoff))
 
     @property

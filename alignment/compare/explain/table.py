@@ -126,7 +126,11 @@ def _explain_values(evidence: Evidence, shape: Shape, a: Tensor, b: Tensor) -> C
         cause = _first(FOR_CHOICES, pair) or choices.describe_flips(pair)
     else:
         checks = [check for box in others if (check := Pair.read(evidence, box)) and (check.a.any() or check.b.any())]
-        cause = _first(FOR_VALUES, pair, *checks) or _first(FOR_PARTS, pair) or pattern.describe(pair)
+        if row.rule == "change":  # a pattern in the weights says little about a step that is far smaller
+            unknown = Cause("unknown", f"unknown; the steps differ by {row.error:.1e} of their size")
+            cause = _first(FOR_VALUES, pair, *checks) or unknown
+        else:
+            cause = _first(FOR_VALUES, pair, *checks) or _first(FOR_PARTS, pair) or pattern.describe(pair)
     notes = [f"only in {some}"] if (some := confined.numbered_siblings(pair)) else []
     notes += [f"judged on {pair.a.size:,} of its {a.size:,} elements, around the worst"] if others else []
     return dataclasses.replace(cause, text="; ".join([cause.text, *notes]))
