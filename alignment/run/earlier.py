@@ -9,6 +9,7 @@ from pathlib import Path
 
 from alignment.result import REPORT_FILE, RESULT_FILE, ROWS_FILE
 
+EARLIER = ".earlier"
 REPORT_FILES = ("report.json", REPORT_FILE, "report.md", "report.csv")
 RESULT_FILES = (RESULT_FILE, ROWS_FILE, REPORT_FILE)
 
@@ -41,7 +42,7 @@ def report_files(folder: Path) -> list[Path]:
 
 
 def set_aside(folder: Path, paths: Iterable[Path]) -> None:
-    earlier = folder / ".earlier" / stamp()
+    earlier = folder / EARLIER / stamp()
     for path in paths:
         if path.exists():
             earlier.mkdir(parents=True, exist_ok=True)

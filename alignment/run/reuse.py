@@ -22,6 +22,7 @@ from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
 from alignment.files import read_json_object, write_atomic
 from alignment.launch.prepare import PreparedSide
+from alignment.run.earlier import EARLIER
 
 # Variables that differ between two otherwise equal invocations. Every other one is taken to matter.
 _VOLATILE = re.compile(r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|PYTEST_\w+")
@@ -53,7 +54,7 @@ def _entry(key: str) -> Path:
     return locations.cache() / "reuse" / f"{key}.json"
 
 
-def code_state(dump: Path, ranks: int) -> tuple[str, int]:
+def code_state(dump: Path, ranks: int, written_at: Path | None = None) -> tuple[str, int]:
     """A digest of the state of the code that wrote `dump`, and when any of it last changed."""
     lists = [read_json_object(code_file(dump, rank)) for rank in range(ranks)]
     state, changed = xxhash.xxh3_128(), 0
@@ -64,7 +65,7 @@ def code_state(dump: Path, ranks: int) -> tuple[str, int]:
             changed = max(changed, stat.st_mtime_ns)
     for name in sorted({folder for listed in lists for folder in listed["folders"]}):
         with contextlib.suppress(OSError):
-            if not Path(name).is_relative_to(dump.parent.parent):
+            if not Path(name).is_relative_to((written_at or dump).parent.parent):
                 state.update(os.fsencode(" ".join(sorted(path.name for path in Path(name).iterdir()))))
     return state.hexdigest(), changed
 
@@ -83,10 +84,8 @@ def recall(key: str, job: Job) -> Path | None:
     target = Path(job.out)
     try:
         entry = read_json_object(_entry(key))
-        source = Path(entry["dump"])
-        if read_json_object(source / layout.manifest_name(0))["run"] != entry["run"]:
-            return None
-        if code_state(source, job.parallel.world_size)[0] != entry["code"]:
+        source = _find(Path(entry["dump"]), entry["run"])
+        if not source or code_state(source, job.parallel.world_size, Path(entry["dump"]))[0] != entry["code"]:
             return None
         shutil.copytree(source, target, copy_function=_link_or_copy)
         open_dump(target, verify=True)
@@ -97,6 +96,16 @@ def recall(key: str, job: Job) -> Path | None:
         shutil.rmtree(target, ignore_errors=True)
         return None
     return source.parent.parent
+
+
+def _find(dump: Path, run: str) -> Path | None:
+    """Where it was written, or where a later run with the same `--out` has set it aside."""
+    moved = sorted(dump.parent.parent.glob(f"{EARLIER}/*/{dump.parent.name}/{dump.name}"), reverse=True)
+    for path in (dump, *moved):
+        with contextlib.suppress(AlignError):
+            if read_json_object(path / layout.manifest_name(0)).get("run") == run:
+                return path
+    return None
 
 
 def _link_or_copy(source: str, target: str) -> None:

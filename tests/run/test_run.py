@@ -41,6 +41,23 @@ def test_an_unchanged_case_passes_reuses_its_dumps_and_says_so(project, cli):
     assert all(side["reused"] for side in cli("run", "small", "--json").json["sides"].values())
 
 
+def test_a_rerun_into_the_same_folder_reuses_the_dump_that_it_set_aside(project, cli):
+    again = [
+        "run",
+        "small",
+        "--json",
+        "--no-baseline",
+        "--out",
+        "here",
+        "--set",
+        "train.steps=1",
+        "--set",
+        "data.seed=7",
+    ]
+    reused = [[side["reused"] for side in cli(*again).json["sides"].values()] for _ in range(3)]
+    assert reused == [[False, False], [True, True], [True, True]]
+
+
 def test_faults_on_both_sides_are_each_named_with_the_side_that_moved(project, cli, patch):
     done = cli("run", "small", "--json", *patch(scale(NORM, 1 + 1e-6), "right"), *patch(scale(PROJECTION, 2), "left"))
     assert (done.status, done.json["verdict"]) == (1, "diverged")
