@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from alignment.attach.buffers import UnrecordedBuffers, note_about
 from alignment.attach.losses import Losses
 from alignment.attach.mapped import MappedTaps
 from alignment.attach.options import CaptureOptions
@@ -38,6 +39,7 @@ class Session:
         self.in_forward = self.done = False
         self._notes: dict[str, None] = {}
         self._parameters: Parameters = []
+        self._buffers: list[UnrecordedBuffers] = []
         self._forwards: collections.Counter[object] = collections.Counter()  # of this step, by pipeline chunk
         self._calls: collections.Counter[tuple[str, str]] = collections.Counter()
         self._repeats: collections.Counter[tuple[str, str]] = collections.Counter()
@@ -80,6 +82,7 @@ class Session:
         else:
             parameters = MappedTaps(subject, map_for(type(subject.model), self.options.names), self).attach()
         self._parameters += parameters
+        self._buffers.append(UnrecordedBuffers(subject, parameters))
         subject.prepare(self)
         # Not a hook, since Paddle's pipeline calls `forward` itself. Nor `setattr`, which PaddleFormers overrides.
         forward = functools.partial(self._forward, subject, parameters, subject.model.forward)
@@ -182,6 +185,8 @@ class Session:
             self.note(
                 f"{len(unreached)} taps were left out, since their modules never ran; the first is {unreached[0]}"
             )
+        if changed := [name for buffers in self._buffers for name in buffers.changed()]:
+            self.note(note_about(changed))
         if options.pad_multiple and "accuracy.padding" not in patches.applied():
             self.note("the padding multiple was not applied: only ms-swift's padding is patched")
         info = {

@@ -116,3 +116,20 @@ assert "pydantic" not in sys.modules
         subprocess.run(command, cwd=tmp_path, env={**os.environ, **variables}, check=True)
     alignment.assert_aligned(tmp_path / "torch", tmp_path / "paddle")
     assert Key(3, 1, "output_grad", "logits") in open_dump(tmp_path / "paddle").tensors
+
+
+def test_buffers_that_change_are_named(pythons, tmp_path):
+    script = """
+import alignment, torch, loop_torch as loop
+for side in "ab":
+    model = loop.Model()
+    model.register_buffer("constant", torch.ones(2))
+    model.mix = torch.nn.Sequential(torch.nn.BatchNorm1d(5), model.mix)
+    with alignment.capture_model(model, side):
+        loop.train(model)
+"""
+    (tmp_path / "alignment").symlink_to(Path(alignment.__file__).parent)
+    variables = {"PYTHONPATH": str(HERE), "PYTHONDONTWRITEBYTECODE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([pythons["torch"], "-c", script], cwd=tmp_path, env={**os.environ, **variables}, check=True)
+    notes = alignment.assert_aligned(tmp_path / "a", tmp_path / "b").notes
+    assert any(note.endswith("not compared: mix.0.running_mean, mix.0.running_var") for note in notes)
