@@ -236,3 +236,21 @@ def test_what_paddle_really_writes(files, diff):
     for name in ("flat", "nested"):
         result = diff(files.path(name), files.path(f"{name}.npz"))
         assert (result["status"], result["compared"], result["max_error"]) == (0, 3, 0)
+
+
+ATTACHED_SCRIPT = """
+import torch
+for name, sign, axis in (("a", 1, 0), ("same", 1, 1), ("negated", -1, 0)):
+    state = {"parameter": torch.nn.Parameter(torch.ones(3)), "tensor": torch.ones(3)}
+    for each in state.values():
+        each.main_grad, each.partition_dim = sign * torch.arange(3.0), axis
+    torch.save(state, name)
+"""
+
+
+@pytest.mark.stack
+def test_a_tensor_attached_to_a_tensor_is_compared(files, diff):
+    run_in("torch", ATTACHED_SCRIPT, files.root)
+    result = diff(files.path("a"), files.path("same"))
+    assert (result["status"], result["compared"]) == (0, 4)
+    assert diff(files.path("a"), files.path("negated"))["differing"] == 2

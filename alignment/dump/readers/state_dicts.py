@@ -127,8 +127,10 @@ class _Walk:
             yield _torch_tensor(name, value)
         elif origin in _TORCH_PARAMETERS or origin == "torch.Size":
             yield from self.entries(args[0], path, depth + 1)
+            yield from self._attributes(args[3] if len(args) > 3 else None, name, depth)
         elif origin == "torch._tensor._rebuild_from_type_v2" and args[0].origin in _TORCH_TENSORS:  # it has attributes
             yield _torch_tensor(name, args[0](*args[2]))
+            yield from self._attributes(args[3], name, depth)
         elif origin in ("builtins.tuple", "builtins.eval"):  # how Paddle wraps a tensor outside a state dict
             self._paddle = True
             yield from self.entries(args[0][1] if origin == "builtins.tuple" else args[1]["data"], path, depth + 1)
@@ -136,6 +138,16 @@ class _Walk:
             yield self._array(name, *parts)
         else:
             yield self._opaque(name, f"an object that refers to {origin}", value)
+
+    def _attributes(self, state: Any, name: str, depth: int) -> Iterator[Entry]:
+        """What is attached to a tensor, such as Megatron's `main_grad`. Flags such as `partition_dim` are not data."""
+        for attributes in state if isinstance(state, tuple) else (state,):  # its dict, and its slots
+            if not isinstance(attributes, dict | None):
+                yield from self.entries(attributes, f"{name}/state", depth + 1)
+                continue
+            for key, value in (attributes or {}).items():
+                if not isinstance(value, int | str | type | None):
+                    yield from self.entries(value, f"{name}/{key}", depth + 1)
 
     def _array(self, name: str, sizes: Any, described: Built, fortran: bool, data: Any) -> Entry:
         code, order = described.args[0], described.state[1]
