@@ -90,6 +90,8 @@ def read(path: Path, options: ReadOptions) -> Series:
                     others.add(tag)
                 elif series.wants(tag):
                     series.add(as_step(event.get(_STEP, 0)), tag, number, INEXACT)
+                else:
+                    series.check(event.get(_STEP, 0), tag, number)
     except BadRecord as error:
         raise AlignError(f"{path}: {error}") from None
     except (AttributeError, IndexError, KeyError, TypeError, struct.error):

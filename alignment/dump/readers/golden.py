@@ -29,6 +29,10 @@ def read(path: Path, data: dict[str, Any], options: ReadOptions) -> Series:
                 series.blank[metric].append(step)
             else:
                 series.add(step, metric, as_number(value, metric, step), _RESOLUTION)
+    for metric, entry in data.items():
+        if not term_of(metric) and isinstance(entry, dict) and isinstance(values := entry.get("values"), dict | list):
+            numbers = values.values() if isinstance(values, dict) else values
+            series.check(None, metric, [each for each in numbers if each != "nan"])  # as the first timing always is
     return series
 
 

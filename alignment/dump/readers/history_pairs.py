@@ -8,7 +8,7 @@ from alignment.dump.model import LeftOut
 from alignment.dump.readers.history import COMMON_STEPS, History
 from alignment.dump.readers.options import ReadOptions, ignore_flag
 from alignment.dump.readers.series import Column
-from alignment.dump.readers.terms import LOSS, LR, is_loss, is_occasional
+from alignment.dump.readers.terms import COUNTS, LOSS, LR, is_loss, is_occasional
 from alignment.errors import AlignError
 
 _OF_ONE_TRAINER = {"Megatron log", "PaddleFormers log", "trainer_state.json", "golden values"}
@@ -23,6 +23,7 @@ def pair_histories(a: History, b: History, options: ReadOptions, *, anchors: boo
     _drop_blank(a, b, options)
     for one, other in ((a, b), (b, a)):
         _drop_lone_terms(one, other, anchors)
+    _drop_equal_counts(a, b)
     _settle_learning_rate(a, b)
 
 
@@ -113,13 +114,23 @@ def _drop_lone_terms(one: History, other: History, anchors: bool) -> None:
         one.columns[term] = column.take(~alone)
         # Each trainer has its own habits of logging. Only a loss term that it trains on is expected of both.
         trained = is_loss(term) and not is_occasional(term) and not anchors and one.formats != {"dump"}
-        matters = (
+        matters = term not in COUNTS and (
             trained or (one.formats == other.formats and not anchors) or (bool(theirs) and not is_occasional(term))
         )
         where = f" at {_steps(column.steps[alone])}" if not alone.all() or theirs else ""
         advice = f". If that is expected, pass {ignore_flag(term)}" if matters else ""
         one.left_out.append(LeftOut(f"{one.path}: {term}{where}, which {other.path} does not log{advice}", matters))
     one.columns = {term: column for term, column in one.columns.items() if column.steps.size}
+
+
+def _drop_equal_counts(a: History, b: History) -> None:
+    """Unequal counts are a difference, but equal ones are no evidence."""
+    shared = [term for term in COUNTS if term in a.columns and term in b.columns]
+    equal = [term for term in shared if _agree(a.columns[term], b.columns[term])]
+    for term in equal:
+        del a.columns[term], b.columns[term]
+    if equal:
+        a.left_out.append(LeftOut(f"not counted, but the same on both sides: {', '.join(equal)}", False))
 
 
 def _agree(a: Column, b: Column, shift: int = 0) -> bool:

@@ -6,7 +6,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from alignment.dump.model import Dump, LeftOut
-from alignment.dump.readers import anchors, arrays, events, loss_json, loss_lines, other_files, own, padiff, table
+from alignment.dump.readers import (
+    anchors,
+    arrays,
+    events,
+    loss_json,
+    loss_lines,
+    other_files,
+    own,
+    padiff,
+    summaries,
+    table,
+)
 from alignment.dump.readers.history import name_in
 from alignment.dump.readers.loose import Entry, name_of
 from alignment.dump.readers.options import PRINTED, ReadOptions, ignore_flag
@@ -112,19 +123,27 @@ def _read_text(found: Input, file: Path, options: ReadOptions) -> str | None:
         series = table.read(file, header, options)
     else:
         return _read_log(found, file, options)
-    if series:
-        found.series.append(series)
-    elif series is not None and series.format == "trainer_state.json" and file == found.path:
+    if series is not None:
+        _add_series(found, series)
+    if not series and series is not None and series.format == "trainer_state.json" and file == found.path:
         raise AlignError(f"{file}: its log_history holds no loss. PaddleFormers leaves it empty: name its log instead")
     return None if series else ""
+
+
+def _add_series(found: Input, series: Series) -> None:
+    if series:
+        found.series.append(series)
+    for key, problem in series.not_finite.items():
+        found.left_out.append(LeftOut(f"{series.path}: {problem}. If that is harmless, pass {ignore_flag(key)}", True))
 
 
 def _read_log(found: Input, file: Path, options: ReadOptions) -> str | None:
     log = Log(file, options)
     if log.anchors:
         found.anchors[file] = log.anchors
-    if log.series:
-        found.series.append(log.series)
+    _add_series(found, log.series)
+    if log.anchors or log.series or other_files.is_log(file):
+        found.left_out += log.strays.left_out()
     if log.skipped_printed:
         found.left_out.append(LeftOut(f"{file}: ignored as asked: the {PRINTED} numbers of each step", False))
     if not (log.anchors or log.series):
@@ -169,9 +188,29 @@ class _Folder:
             else:
                 self._set_aside(file, "logs without a loss")
         for name, file in list(found.unknown.items()):
-            if logs and other_files.repeats_the_log(file):
+            if logs and summaries.recognise(file):
+                self._read_summary(found.unknown.pop(name))
+            elif logs and other_files.repeats_the_log(file):
                 self._set_aside(found.unknown.pop(name), "other records of the losses that were read")
         found.left_out += [LeftOut(f"{path}: {why}: {', '.join(each)}", False) for why, each in self._harmless.items()]
+
+    def _read_summary(self, file: Path) -> None:
+        try:
+            series = summaries.read(file, self._found.series, self._options)
+        except AlignError as error:
+            self._found.leave_out(file, str(error))
+            return
+        _add_series(self._found, series)
+        if not series:
+            self._set_aside(file, "summaries with nothing more to compare")
+
+    def _read_settings(self, file: Path) -> None:
+        if other_files.has_nan(file):
+            self._found.leave_out(file, "holds a NaN")
+        elif other_files.holds_results(file):
+            self._found.unknown[name_in(self._path, file)] = file
+        else:
+            self._set_aside(file, "settings, tokenizers and documents")
 
     def _is_ignored(self, file: Path) -> bool:
         name = file.relative_to(self._path)
@@ -203,7 +242,7 @@ class _Folder:
     def _read_file(self, file: Path) -> None:
         found, name = self._found, file.relative_to(self._path)
         if other_files.is_settings(file) and (file.suffix not in arrays.SUFFIXES or file.name.startswith("rng_state")):
-            self._set_aside(file, "settings, tokenizers and documents")
+            self._read_settings(file)
         elif file.name.startswith("._") or (file.name[0] == "." and not (file.is_file() and arrays.recognise(file))):
             self._set_aside(file, "hidden")
         elif not file.is_file():

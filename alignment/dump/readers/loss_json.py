@@ -77,6 +77,8 @@ def _loss_json(path: Path, data: dict[str, Any], options: ReadOptions) -> Series
                 raise BadRecord(f"`steps` and `{key}` must be lists of one length")
             for step, value in zip(steps, values, strict=True):
                 series.add(step, name, as_number(value, key, step), resolution)
+        elif key != "events" and isinstance(values, list | float):
+            series.check(None, name, values)
     return _records(series, data.get("events") or [], resolution)
 
 

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from alignment.dump.readers.options import ReadOptions
-from alignment.dump.readers.series import UNKNOWN, BadRecord, Series, as_number, as_step
-from alignment.dump.readers.terms import STEP_NAMES, term_of
+from alignment.dump.readers.series import EIGHT_DECIMALS, UNKNOWN, BadRecord, Series, as_number, as_step
+from alignment.dump.readers.terms import COUNTS, STEP_NAMES, is_loss, term_of
 from alignment.dump.readers.text import lines_of
-from alignment.dump.readers.trainer_log import EIGHT_DECIMALS
 from alignment.errors import AlignError
 from alignment.files import parse_json
 
@@ -30,8 +29,10 @@ def add_record(series: Series, record: Any, resolution: float) -> None:
         raise BadRecord("expected a JSON object")
     name = next((name for name in STEP_NAMES if name in record), None)
     if name is None:
-        if lone := next(filter(term_of, record), None):
-            raise BadRecord(f"it has {lone}, but no step")
+        for key, value in record.items():  # a first record may hold settings, and a last one a summary
+            if (term := term_of(key)) and term not in COUNTS and (is_loss(term) or isinstance(value, float)):
+                raise BadRecord(f"it has {key}, but no step")
+            series.check(None, key, value)
         return
     progress = record[name]
     if isinstance(progress, str) and "/" in progress:  # "3/100"
@@ -41,8 +42,12 @@ def add_record(series: Series, record: Any, resolution: float) -> None:
     for key, value in pending:
         if isinstance(value, dict):
             pending += [(f"{key}/{inner}", item) for inner, item in value.items()]
-        elif key != name and series.wants(key):
+        elif key == name:
+            continue
+        elif series.wants(key):
             series.add(step, key, as_number(value, key, step), resolution)
+        else:
+            series.check(step, key, value)
 
 
 def _is_swift(record: Any) -> bool:
@@ -65,6 +70,7 @@ def read(path: Path, options: ReadOptions) -> Series:
             record = parse_json(line, f"{path}, line {number}" + ("" if line.endswith("\n") else ": truncated"))
         if not raw and not series.means and _is_swift(record):
             series.format, series.means, resolution = "logging.jsonl", True, EIGHT_DECIMALS
+            series.eight_decimals = True
         try:
             add_record(series, record, resolution)
         except BadRecord as error:

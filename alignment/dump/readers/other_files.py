@@ -9,7 +9,7 @@ from alignment.dump.readers.text import NUMBER, natural_order, text_head_of
 from alignment.errors import AlignError
 
 _SETTINGS = re.compile(
-    r"(.*[._-])?(config|configuration|args|arguments)(_[\w-]+)?\.(json|bin|txt)|rng_state(_\d+)?\.pth"
+    r"(.*[._-])?(config|configuration|args|arguments)(_[\w-]+)?\.(json|txt)|training_args\.bin|rng_state(_\d+)?\.pth"
     r"|(tokenizer|vocab|merges|spiece|sentencepiece\.bpe)\.(json|txt|model|bpe)|.*\.index\.json"
     r"|(special_tokens_map|added_tokens|chat_template|job|wandb-metadata)\.json"
     r"|(readme|licen[cs]e|notice|notes|requirements)(\.txt)?|thumbs\.db|desktop\.ini"
@@ -18,7 +18,14 @@ _SETTINGS = re.compile(
     r"|.*\.(md|rst|py|pyc|ipynb|sh|sbatch|slurm|jinja|tiktoken|lock|pid|html|pdf|png|jpe?g|svg)",
     re.IGNORECASE,
 )
-_REPEATS_THE_LOG = re.compile(r"(all|train|eval)_results\.json|vdlrecords\..*")
+_REPEATS_THE_LOG = re.compile(r"vdlrecords\..*")
+_KEYS_AND_VALUES = re.compile(r".*(\.(yaml|yml|toml|ini|cfg)|(config|args|arguments).*\.(json|txt))", re.IGNORECASE)
+_A_NAN = re.compile(r"(?:[:=\[,]|^\s*-?)[ \t]*[-+]?\.?nan[ \t]*(?:[,\]}#]|\r?$)", re.IGNORECASE | re.MULTILINE)
+_A_RESULT = re.compile(
+    r"(?<![\w.-])(?:(?:eval|val|valid|validation|test|train|final|lm)[_/ ])?(?:loss|ppl|perplexity|grad_norm)"
+    r"['\"]?[ \t]*[:=][ \t]*[-+]?(?:\d+\.\d|\.?inf)",
+    re.IGNORECASE,
+)
 _ATTEMPT = re.compile(r"(?:attempt|run|try|job)[_-]?(\d+)|v(\d+)-.*")
 _LOG = re.compile(
     r"(worker|backup_env|end)log\..+|.*\.(log|out|err)(\.\d+)?|std(out|err)(\.txt)?|.*log(s|_.*)?\.txt", re.I
@@ -54,13 +61,32 @@ def is_settings(file: Path) -> bool:
     return bool(_SETTINGS.fullmatch(file.name))
 
 
+def has_nan(settings: Path) -> bool:
+    return bool(_A_NAN.search(_keys_and_values(settings)))
+
+
+def holds_results(settings: Path) -> bool:
+    """Whether a file that is named like settings has a loss in it, or mostly bare numbers."""
+    text = _keys_and_values(settings)
+    return bool(_A_RESULT.search(text)) or (settings.suffix == ".txt" and _mostly_numbers(text))
+
+
+def _keys_and_values(file: Path) -> str:
+    return text_head_of(file) if _KEYS_AND_VALUES.fullmatch(file.name) and file.is_file() else ""
+
+
+def _mostly_numbers(text: str) -> bool:
+    lines = [line for line in text[:4096].splitlines() if line.strip()]
+    return sum(bool(_ONLY_NUMBERS.match(line)) for line in lines) > len(lines) / 2
+
+
 def is_log(file: Path) -> bool:
     return bool(_LOG.fullmatch(file.name) or "tfevents" in file.name) and not _REPEATS_THE_LOG.fullmatch(file.name)
 
 
 def repeats_the_log(file: Path) -> bool:
-    """A trainer's summary or VisualDL's records. Beside losses that were read, these add nothing."""
-    return bool(_REPEATS_THE_LOG.fullmatch(file.name)) and not re.search(r":\s*(NaN|-?Infinity)", text_head_of(file))
+    """VisualDL's records. Beside losses that were read, these add nothing."""
+    return bool(_REPEATS_THE_LOG.fullmatch(file.name))
 
 
 def _attempt(file: Path) -> list[int]:
@@ -79,10 +105,9 @@ def doubt_about_log(file: Path, tail: str, read: list[Path]) -> str | None:
     """Why a log in which no record was found could matter. Most are the logs of ranks that print no loss."""
     if crash := crash_in(tail):
         return f"it ends in a crash ({crash!r})"
-    lines = [line for line in text_head_of(file)[:4096].splitlines() if line.strip()]
     of_a_rank = _OF_A_RANK.search(file.name)
     losses = [match for match in _A_LOSS.finditer(tail) if not (of_a_rank and match[1])]  # not its setting scale_loss
-    if losses or sum(bool(_ONLY_NUMBERS.match(line)) for line in lines) > len(lines) / 2:
+    if losses or _mostly_numbers(text_head_of(file)):
         return "it holds numbers in a form that align does not read"
     if not read:
         return None

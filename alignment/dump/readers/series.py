@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from array import array
 from collections import defaultdict
@@ -11,15 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from alignment.dump.readers.options import ReadOptions
-from alignment.dump.readers.terms import LOSS, LR, MAIN_LOSSES, term_of
+from alignment.dump.readers.terms import COUNTS, LOSS, LR, MAIN_LOSSES, is_perplexity, term_of
 
 MAX_STEP = 10**9
+EIGHT_DECIMALS = 1e-8
 # In place of a resolution, where the format does not tell: the numbers are exact unless they look rounded,
 UNKNOWN = -1.0
 # or they went through float32 or a spreadsheet, and are never exact.
 INEXACT = -2.0
 
 _LIKELY_DECIMALS = range(4, 11)  # no trainer prints fewer: shorter numbers have lost only trailing zeros
+_NOT_FINITE = frozenset(sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity"))
 
 
 class BadRecord(ValueError):
@@ -46,7 +49,12 @@ def as_step(value: Any, first: int = 0) -> int:
 def last_digit(printed: str) -> float:
     """One unit in the last digit of a printed number."""
     digits, _, exponent = printed.lower().partition("e")
-    return float(f"1e{int(exponent or 0) - len(digits.partition('.')[2])}")
+    return _unit(exponent, len(digits.partition(".")[2]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _unit(exponent: str, decimals: int) -> float:
+    return float(f"1e{int(exponent or 0) - decimals}")
 
 
 def significant(value: float, digits: int) -> float:
@@ -82,6 +90,8 @@ class Series:
         self.means: bool | None = None  # whether a loss is the mean since the record before it; None if unknown
         self.blank: dict[str, list[int]] = defaultdict(list)  # by key, steps that are either NaN or not logged
         self.doubts: dict[str, str] = {}  # by key, why its agreement would not be enough
+        self.not_finite: dict[str, str] = {}  # by key, the first NaN or Inf in a field that is not compared
+        self.eight_decimals = False  # whether resolutions include EIGHT_DECIMALS on the format's word alone
         self.notes: list[str] = []
         self.other_fields: list[str] = []
         self.ignored: list[str] = []
@@ -105,6 +115,20 @@ class Series:
         elif self.wants(key):
             self.add(step, key, value, resolution)
 
+    def check(self, step: int | None, key: str, value: Any) -> None:
+        """Remember a NaN or Inf in a field that is not compared. `value` is printed text, or any JSON value."""
+        if isinstance(value, str):
+            if value.strip(" '}\n").lower() not in _NOT_FINITE:
+                return
+        elif not isinstance(value, float) or math.isfinite(value):
+            pending = [value] if isinstance(value, list | dict) else []
+            for each in pending:
+                for item in each.values() if isinstance(each, dict) else each:
+                    pending.append(item) if isinstance(item, list | dict) else self.check(step, key, item)
+            return
+        if not self._options.ignores(key := key.strip(), term_of(key) or key):
+            self.not_finite.setdefault(key, f"{key} is NaN or Inf" + ("" if step is None else f" at step {step}"))
+
     def __bool__(self) -> bool:
         return any(self._records.values()) or bool(self.blank or self.ignored)
 
@@ -124,11 +148,33 @@ class Series:
             if records:
                 steps, values, resolution = np.array(records).reshape(-1, 3).T
                 term = self.term_of(key)
+                if term in COUNTS:
+                    resolution[:] = 0
+                elif self.eight_decimals:
+                    _allow_more_decimals(values, resolution)
                 for marker in (UNKNOWN, INEXACT):
                     if (open_ := resolution == marker).any():
                         resolution[open_] = _guess_resolution(term, values[open_], exact=marker == UNKNOWN)
+                if is_perplexity(key):
+                    _take_logarithm(values, resolution)
                 columns.append((term, Column(key.strip(), steps.astype(np.int64), values, resolution)))
         return columns
+
+
+def _allow_more_decimals(values: np.ndarray, resolution: np.ndarray) -> None:
+    """If any number has more than 8 decimals, the trainer does not round this term to 8."""
+    finite = values[np.abs(values) < 1e7]
+    if (np.round(finite, 8) != finite).any():
+        assumed = resolution >= EIGHT_DECIMALS
+        resolution[assumed] -= EIGHT_DECIMALS
+        resolution[assumed] += np.fmin(EIGHT_DECIMALS, np.abs(values[assumed]) * 2.0**-23 + 1e-45)
+
+
+def _take_logarithm(values: np.ndarray, resolution: np.ndarray) -> None:
+    """The perplexity may have been a float32 number, so its logarithm is not exact."""
+    positive = values > 0
+    resolution[positive] = resolution[positive] / values[positive] + 2.0**-23
+    values[positive] = np.log(values[positive])
 
 
 def _guess_resolution(term: str, values: np.ndarray, *, exact: bool) -> float | np.ndarray:

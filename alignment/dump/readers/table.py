@@ -76,6 +76,7 @@ def read(path: Path, header: Header, options: ReadOptions) -> Series:
     series = Series(path, "CSV", options)
     keys = [_value_key(series) if key.lower() == _VALUE else key for key in map(_key, header.cells)]
     wanted = [(place, key) for place, key in enumerate(keys) if place != header.step and series.wants(key)]
+    others = [(place, key) for place, key in enumerate(keys) if key and not term_of(key)]
     width = max(place for place, cell in enumerate(header.cells) if cell.strip()) + 1
     titles = [cell.strip() for cell in header.cells]
     rows = csv.reader(lines_of(path), delimiter=header.delimiter, skipinitialspace=True, strict=True)
@@ -89,6 +90,8 @@ def read(path: Path, header: Header, options: ReadOptions) -> Series:
             if len(cells) < width or any(cells[len(titles) :]):
                 raise BadRecord(f"truncated or garbled: it has {len(cells)} cells, and the header has {width}")
             step = _step(cells[header.step])
+            for place, key in others:
+                series.check(step, key, cells[place])
             for place, key in wanted:
                 if cells[place]:
                     series.add(step, key, as_number(_number(cells[place], header.delimiter), key, step), INEXACT)

@@ -13,6 +13,9 @@ NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?|(?i:nan|inf(?:inity)
 BLOCK_BYTES = 1 << 16  # small enough to stay in the processor's cache while it is searched several times
 MAX_LINE_BYTES = 1 << 26
 
+# A word, and a pattern that starts with it and matches up to the end of its line. Looking for the word is quicker.
+Mark = tuple[bytes, re.Pattern[bytes]]
+
 
 def head_of(path: Path, size: int = 16) -> bytes:
     """The first bytes of a file; none for a directory."""
@@ -67,10 +70,10 @@ def lines_of(path: Path) -> Iterator[str]:
             yield last
 
 
-def marked_lines(block: bytes, marks: Sequence[re.Pattern[bytes]]) -> Iterator[tuple[int, int, str]]:
-    """Each line with a mark, after its start and end. A mark matches up to the end of its line."""
+def marked_lines(block: bytes, marks: Sequence[Mark]) -> Iterator[tuple[int, int, str]]:
+    """Each line with a mark, after its start and end."""
     block = block.replace(b"\r", b"\n")  # CRLF becomes two line ends, which is quicker and keeps the positions
-    for end in sorted({match.end() for mark in marks for match in mark.finditer(block)}):
+    for end in sorted({match.end() for word, mark in marks if word in block for match in mark.finditer(block)}):
         start = block.rfind(b"\n", 0, end) + 1
         yield start, end + 1, clean(block[start : end + 1])
 

@@ -11,20 +11,23 @@ import numpy as np
 
 from alignment.dump.readers import anchors
 from alignment.dump.readers.options import PRINTED, ReadOptions
-from alignment.dump.readers.series import BadRecord, Series, as_number, as_step, last_digit, significant
+from alignment.dump.readers.series import EIGHT_DECIMALS, BadRecord, Series, as_number, as_step, last_digit, significant
+from alignment.dump.readers.stray_numbers import StrayNumbers
 from alignment.dump.readers.terms import LOSS, LR, MAIN_LOSSES, STEP_NAMES, is_loss, is_occasional, term_of
 from alignment.dump.readers.text import NUMBER, blocks_of, clean, line_number, marked_lines
 from alignment.errors import AlignError
 
 MEGATRON, PADDLEFORMERS, SWIFT = "Megatron log", "PaddleFormers log", "ms-swift log"
-EIGHT_DECIMALS = 1e-8
 
-# Only lines with one of these are decoded. Each starts with a fixed word, to which the search skips quickly.
+# Only lines with one of these are decoded.
 _MARKS = (
-    re.compile(rb"_loss(?:\x1b|:[ \t\xc2\xa0]*(?:rank|\x1b)|(?<=eval_loss):).*"),
-    re.compile(rb"iteration(?:['\"\x1b]|[ \t\xc2\xa0]+(?:\x1b|[0-9]+[ \t\xc2\xa0]*(?:[/|\x1b]|on ))).*"),
-    re.compile(rb"global_step['\"/:\x1b].*"),
-    re.compile(rb"Total optimization steps.*"),
+    (b"_loss", re.compile(rb"_loss(?:\x1b|:[ \t\xc2\xa0]*(?:rank|\x1b)|(?<=eval_loss):).*")),
+    (
+        b"iteration",
+        re.compile(rb"iteration(?:['\"\x1b]|[ \t\xc2\xa0]+(?:\x1b|[0-9]+[ \t\xc2\xa0]*(?:[/|\x1b]|on ))).*"),
+    ),
+    (b"global_step", re.compile(rb"global_step['\"/:\x1b].*")),
+    (b"Total optimization steps", re.compile(rb"Total optimization steps.*")),
 )
 _TAIL_BYTES = 1 << 16
 
@@ -43,6 +46,7 @@ class Log:
         self.anchors: anchors.Streams = defaultdict(list)
         self.series = Series(path, "", options)
         self.series.means = True
+        self.strays = StrayNumbers(path, options)
         self.tail = ""  # the end of what follows the last record
         self.skipped_printed = False
         self._wants_printed = not options.ignores(PRINTED)
@@ -56,12 +60,16 @@ class Log:
         position = 0
         tail: deque[bytes] = deque(maxlen=2)
         for block in blocks_of(self.path):
-            after = 0
+            after, records = 0, set()
             for start, end, line in marked_lines(block, _MARKS):
                 try:
-                    after = end if self._line(line) else after
+                    if self._line(line):
+                        after = end
+                        records.add(end)
                 except BadRecord as error:
                     raise AlignError(f"{self.path}, line {line_number(self.path, position + start)}: {error}") from None
+            if self._wants_printed:
+                self.strays.scan(block, records)
             position += len(block)
             if after:
                 tail.clear()
@@ -107,6 +115,8 @@ class Log:
                 self._add_printed(step, key, printed.strip())
             elif _NAN_COUNT in key and printed.strip() != "0":
                 nan = True
+            elif "n" in printed or "N" in printed:
+                series.check(step, key, printed)
         if nan:
             self._nan_iterations.append(step)
         # The closing bar shows that nothing was cut off. Another rank's output may follow it.
@@ -114,6 +124,9 @@ class Log:
             raise BadRecord(f"the line of iteration {step} is truncated or garbled")
 
     def _add_printed(self, step: int, key: str, printed: str) -> None:
+        if printed.isdecimal():
+            self.series.add(step, key, float(printed), 1.0)
+            return
         if not _NUMBER.fullmatch(printed):
             raise BadRecord(f"the line of iteration {step} is truncated or garbled: {key.strip()} is {printed!r:.40}")
         value = float(printed)
@@ -126,6 +139,8 @@ class Log:
             if printed:
                 name = {None: "eval", "validation": "final", "test": "test"}[final_set]
                 self._add_printed(step, f"{name} {key.strip()}", printed.strip())
+            else:
+                self.series.check(step, *field.partition(":")[::2])
 
     def _mark_omitted_losses(self) -> None:
         """Megatron leaves a term out of its line when it is NaN, and also when it is negative."""
@@ -163,7 +178,7 @@ class Log:
             return False
         if not text.endswith("}"):
             raise BadRecord("the record is truncated or garbled")
-        series.format = SWIFT
+        series.format, series.eight_decimals = SWIFT, True
         step, _, planned = items.pop(name).strip(" '}").partition("/")
         self._step, series.planned = as_step(step), as_step(planned) if planned else series.planned
         for key, printed in items.items():
@@ -171,11 +186,13 @@ class Log:
                 number = printed.strip(" '}")
                 value = as_number(None if number in ("None", "null") else number, key, self._step)
                 series.add(self._step, key, value, EIGHT_DECIMALS + (significant(value, 4) if "'" in printed else 0))
+            else:
+                series.check(self._step, key, printed)
         return True
 
     def _paddleformers(self, line: str) -> bool:
         """`loss: 9.12345678, learning_rate: 1e-06, global_step: 3, ...`. An evaluation names no step."""
-        series, steps, items = self.series, set(), []
+        series, steps, items, others = self.series, set(), [], []
         for field in line.split(", "):
             key, _, printed = field.rpartition(": ")
             if "]" in key or ":" in key or "  " in key or " - " in key:
@@ -184,12 +201,16 @@ class Log:
                 steps.add(printed.strip())
             elif series.wants(key):
                 items.append((key, printed))
+            elif "n" in printed or "N" in printed:
+                others.append((key, printed))
         if len(steps) > 1 or (not steps and "global_step: " in line):
             raise BadRecord("the record is truncated or garbled")
         if not line.endswith("\n") and term_of(key):
             raise BadRecord(f"truncated: it ends inside {key}, or lacks its last line end")
         series.format = PADDLEFORMERS
         self._step = as_step(steps.pop()) if steps else self._step
+        for key, printed in others:
+            series.check(self._step, key or "a value", printed)
         for key, printed in items:
             value = as_number(printed, key, self._step)
             series.add(self._step, key, value, significant(value, 4) if term_of(key) == LR else EIGHT_DECIMALS)
