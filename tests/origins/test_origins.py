@@ -4,9 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from alignment.compare.bits import count_bits
-from alignment.compare.findings import origins
+from alignment.compare.findings import failing, first_divergence, origins
 from alignment.compare.judge import judge
 from alignment.dump.dtypes import encode
 from alignment.dump.keys import Key
@@ -62,6 +64,44 @@ def found(other, reference=None):
 )  # fmt: skip
 def test_each_fault_is_one_origin(differing, expected):
     assert found(differing) == expected
+
+
+PARENTS = dict.fromkeys(MODULES[1:], "net.block") | {"net.block": "model", "head": "model"}
+
+
+@pytest.mark.parametrize("key", keys(), ids=lambda key: f"{key.kind} {key.name}")
+def test_any_one_tensor_is_put_down_to_the_code_that_made_it(key):
+    made_by_parent = key.kind in ("input", "output_grad")
+    owner = PARENTS[key.name] if made_by_parent else key.name.removesuffix(".loss")
+    assert found({f"{key.kind} {key.name}": 1 + 1e-8}) == [f"{key.phase} {owner}"]
+
+
+@given(st.sets(st.sampled_from([f"{key.kind} {key.name}" for key in keys()]), min_size=1), st.sampled_from([2.0, None]))
+def test_every_differing_tensor_belongs_to_exactly_one_origin_and_origins_come_in_order(differing, change):
+    a, b = dump({}), dump(dict.fromkeys(differing, change))
+    rows = judge(a, b)
+    findings = origins(a, b, rows, ("a", "b"))
+    assert sorted(row.key for finding in findings for row in finding.rows) == sorted(row.key for row in failing(rows))
+    starts = [keys().index(finding.rows[0].key) for finding in findings]
+    assert starts == sorted(starts) and all(finding.isolated for finding in findings)
+
+
+@given(st.sets(st.sampled_from(["head", "net.block.out", "net.block.norm", "net.block"]), min_size=1))
+def test_faults_in_several_modules_do_not_hide_each_other(modules):
+    assert sorted(found([f"output {name}" for name in modules])) == sorted(f"forward {name}" for name in modules)
+
+
+def test_nothing_behind_a_tensor_of_another_shape_is_called_an_origin():
+    a, b = dump({}), dump({"output head": 2.0})
+    key = Key(1, None, "output", "net.block.norm")
+    b.tensors[key] = Tensor.of(key, np.ones((2, 2)))
+    assert [finding.name for finding in origins(a, b, judge(a, b), ("a", "b"))] == ["net.block.norm"]
+
+
+def test_without_isolation_no_finding_claims_to_be_an_origin():
+    a, b = dump({}), dump({"output net.block.norm": 2.0, "output head": 2.0})
+    findings = first_divergence(a, b, judge(a, b), ("a", "b"))
+    assert [(each.name, each.isolated) for each in findings] == [("net.block.norm", False), ("head", False)]
 
 
 def test_a_cut_graph_is_one_origin_with_the_gradients_that_it_starves():
