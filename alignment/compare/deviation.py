@@ -30,6 +30,7 @@ class Deviation(NamedTuple):
     rel_max: float
     drifts: tuple[Drift, Drift]  # a factor on the truth, and the same amount added to every element
     elements: float  # how many carry the tensor's weight: 1 for a single spike, a third of all for a Gaussian
+    erring: float  # the same count for the error
 
     @property
     def noise(self) -> float:
@@ -42,7 +43,7 @@ def deviation(native: Tensor, truth: Tensor) -> Deviation | None:
     peak = max((float(np.abs(truth.read(box)).max()) for box in boxes), default=0.0)
     if not 0 < peak < math.inf:
         return None
-    squares = fourths = error_squares = worst = 0.0
+    squares = fourths = error_squares = error_fourths = worst = 0.0
     along, level = _Projection(), _Projection()
     with np.errstate(all="ignore"):
         for box in boxes:
@@ -52,6 +53,7 @@ def deviation(native: Tensor, truth: Tensor) -> Deviation | None:
             power = exact * exact
             squares, fourths = squares + power.sum(), fourths + _dot(power, power)
             error_squares, worst = error_squares + _dot(error, error), max(worst, np.abs(error).max())
+            error_fourths += _dot(error * error, error * error)
             along.add(error, exact)
             level.add(error, (exact != 0).astype(np.float64))
     if not math.isfinite(error_squares):
@@ -59,7 +61,8 @@ def deviation(native: Tensor, truth: Tensor) -> Deviation | None:
     typical = math.sqrt(squares / level.power)
     sizes = math.sqrt(error_squares / squares), float(worst)
     drifts = along.drift(1.0, ("large", "small")), level.drift(typical, ("high", "low"))
-    return Deviation(*sizes, drifts, float(squares * squares / fourths))
+    erring = error_squares * error_squares / error_fourths if 0 < error_fourths < math.inf else 0.0
+    return Deviation(*sizes, drifts, float(squares * squares / fourths), erring)
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> float:

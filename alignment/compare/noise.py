@@ -27,8 +27,9 @@ from alignment.result import Row
 # That is four bits. docs/causes.md gives the largest ratio that correct sides reach.
 LOSS_RATIO = 16.0
 # The same for the L2 noise of a 16-bit run, which comes from a few roundings of whole tensors and varies far less
-# than float32's order of summation does. It applies where the noise is averaged over enough elements.
-NARROW_L2_RATIO = 4.0
+# than float32's order of summation does. It applies where the error is spread over a good share of the tensor: where
+# rounding takes a ReLU's input across zero, a few gradients are wholly wrong, on either side by chance.
+NARROW_L2_RATIO, _SPREAD = 4.0, 0.1
 _LEAST_DRIFT = 1e-6  # float32 kernels approximate exp and rsqrt to a few roundings, and not always without drift
 
 
@@ -134,7 +135,8 @@ class _Judged:
             sample.sides, self._sides, self._sides[::-1], usual[::-1], strict=True
         ):
             tests = [(own.noise, noise, LOSS_RATIO)]
-            if own.elements >= ENOUGH_ELEMENTS and l2 >= roundoff("float16") / 4 and self._run_roundoff > _LEAST_DRIFT:
+            is_spread = own.erring >= max(ENOUGH_ELEMENTS, _SPREAD * own.elements)
+            if is_spread and l2 >= roundoff("float16") / 4 and self._run_roundoff > _LEAST_DRIFT:
                 tests.append((own.rel_l2, max(l2, self._run_roundoff), NARROW_L2_RATIO))
             for found, yardstick, ratio in tests:
                 if found > ratio * yardstick:

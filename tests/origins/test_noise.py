@@ -128,3 +128,12 @@ def test_an_update_may_have_the_noise_of_the_quieter_optimizer(ours, theirs, pas
         return Measured(name, native, truth)
 
     assert (not failing(arbitrate(optimizer("a", ours), optimizer("bb", theirs)).native)) == passed
+
+
+def test_a_few_gradients_that_rounding_switched_off_are_held_only_to_the_wider_ratio():
+    def side_with_flips(name, rows):
+        flipped = np.isin(np.arange(64), rows)[:, None] & (np.abs(WIDE) < 1) & (np.arange(64) < 16 * len(rows))
+        return narrow(name, lambda x: np.where(flipped, 0, x))
+
+    (row,) = arbitrate(side_with_flips("a", [3]), side_with_flips("b", [7, 20, 31, 40])).native
+    assert row.status == "rounding" and row.rel_l2 > 0.1
