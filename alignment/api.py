@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from alignment.attach import follower
-from alignment.attach.options import CaptureOptions
 from alignment.attach.session import Session
 from alignment.capture.selection import Tap
-from alignment.capture.sites import Site
 from alignment.errors import AlignError, ExitStatus
+from alignment.pairing.sites import Site
+from alignment.spec.capture import CaptureOptions
 
 if TYPE_CHECKING:
     from alignment.result import Result

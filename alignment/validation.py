@@ -2,27 +2,44 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import typing
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, create_model, field_validator
 
 from alignment.errors import AlignError, did_you_mean
 
-M = TypeVar("M", bound=BaseModel)
+M = TypeVar("M")
 
 
 class Strict(BaseModel):
+    """A dataclass among its fields is held to the same rules."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @field_validator("*", mode="before")
     @classmethod
     def _no_switch_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
-        """YAML reads `on` and `yes` as true, which pydantic would take for 1."""
-        if isinstance(value, bool) and cls.model_fields[info.field_name or ""].annotation in (int, float):
-            raise ValueError(f"expected a number, found {str(value).lower()}")
+        _refuse_switches(cls.model_fields[info.field_name or ""].annotation, value)
         return value
+
+
+class _SwitchError(ValueError):
+    def __init__(self, path: str, value: bool) -> None:
+        super().__init__(f"expected a number, found {str(value).lower()}")
+        self.path = path
+
+
+def _refuse_switches(annotation: Any, value: Any, path: str = "") -> None:
+    """YAML reads `on` and `yes` as true, which pydantic would take for 1."""
+    if isinstance(value, bool) and annotation in (int, float):
+        raise _SwitchError(path, value)
+    if dataclasses.is_dataclass(annotation) and isinstance(value, dict):
+        for name, inner in typing.get_type_hints(annotation).items():
+            _refuse_switches(inner, value.get(name), f".{name}")
 
 
 def _field_names(annotation: Any) -> Iterator[str]:
@@ -30,24 +47,34 @@ def _field_names(annotation: Any) -> Iterator[str]:
         for name, field in annotation.model_fields.items():
             yield name
             yield from _field_names(field.annotation)
+    elif dataclasses.is_dataclass(annotation):
+        yield from (field.name for field in dataclasses.fields(annotation))
     for argument in typing.get_args(annotation):
         yield from _field_names(argument)
+
+
+@functools.cache
+def _holder(model: Any) -> type[BaseModel]:
+    return create_model(model.__name__, __base__=Strict, held=(model, ...))
 
 
 def validate(model: type[M], data: Any, where: object, prefix: str = "") -> M:
     """`data` as a `model`, or an error that names `where` and each offending key by its dotted path."""
     try:
-        return model.model_validate(data)
+        if issubclass(model, BaseModel):
+            return model.model_validate(data)
+        return vars(_holder(model).model_validate({"held": data}))["held"]  # type: ignore[arg-type]
     except ValidationError as error:
         problems = []
         for item in error.errors():
-            key = prefix + ".".join(map(str, item["loc"]))
-            if item["type"] == "extra_forbidden":
+            key = prefix + ".".join(map(str, item["loc"][not issubclass(model, BaseModel) :]))
+            if item["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
                 problems.append(f"unknown key {key}{did_you_mean(str(item['loc'][-1]), _field_names(model))}")
             elif item["type"] == "missing":
                 problems.append(f"missing key {key}")
             elif item["type"] == "value_error":
-                problems.append(f"{key.rstrip('.')}: {item['ctx']['error']}".removeprefix(": "))
+                cause = item["ctx"]["error"]
+                problems.append(f"{key.rstrip('.')}{getattr(cause, 'path', '')}: {cause}".removeprefix(": "))
             else:
                 problems.append(f"{key}: {item['msg']}, found {item['input']!r:.80}")
         raise AlignError(f"{where}: " + "\n  ".join(problems)) from None

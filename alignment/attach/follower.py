@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from alignment.attach.options import FAILURE_SUFFIX, CaptureOptions
 from alignment.attach.session import Session
 from alignment.attach.subject import Subject
 from alignment.errors import AlignError
 from alignment.files import write_atomic
+from alignment.spec.capture import FAILURE_SUFFIX, CaptureOptions
 
 _sessions: dict[int, Session] = {}  # by process, so that a forked data loader finds none
 _updating: list[Any] = []  # optimizers whose step is under way: one may wrap another

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from alignment.capture.sites import Layout, Site
 from alignment.dump.dtypes import decode
+from alignment.pairing.sites import Layout, Site
 
 if TYPE_CHECKING:
     from alignment.attach.session import Session

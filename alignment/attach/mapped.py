@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from alignment.attach.subject import Parameters, Subject
-from alignment.capture.name_maps import NameMap
-from alignment.capture.sites import Layout, Site
 from alignment.errors import AlignError
+from alignment.pairing.name_maps import NameMap
+from alignment.pairing.sites import Layout, Site
 
 if TYPE_CHECKING:
     from alignment.attach.session import Session

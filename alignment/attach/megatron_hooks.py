@@ -18,11 +18,11 @@ from alignment.attach import follower
 from alignment.attach.session import Session
 from alignment.attach.subject import Parameters, architecture_of
 from alignment.attach.torch_hooks import TorchSubject
-from alignment.backends.architecture import Architecture, mtp_loss_name
-from alignment.backends.job import IGNORED_LABEL
-from alignment.backends.megatron.schedule import Pass, observe_passes
-from alignment.capture.patches import patch, wrap
-from alignment.capture.sites import BATCH_FIRST, Site
+from alignment.drivers.megatron.schedule import Pass, observe_passes
+from alignment.pairing.sites import BATCH_FIRST, Site
+from alignment.patches.registry import patch, wrap
+from alignment.reference.architecture import Architecture, mtp_loss_name
+from alignment.spec.job import IGNORED_LABEL
 
 _SHARDED = (
     "parameter gradients and master weights were left out: the distributed optimizer spreads them over the "
@@ -92,8 +92,8 @@ class MegatronSubject(TorchSubject):
         return architecture_of(getattr(config, "hf_config", None), self._mtp_layers)
 
     def attach_known(self, session: Session) -> Parameters:
-        from alignment.backends.megatron.names import Names
-        from alignment.backends.megatron.taps import attach_taps
+        from alignment.drivers.megatron.names import Names
+        from alignment.drivers.megatron.taps import attach_taps
 
         attach_taps(self.model, session.recorder)
         return Names(self.model).parameters()

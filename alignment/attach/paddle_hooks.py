@@ -13,14 +13,14 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptimizer
 
 from alignment.attach import follower
-from alignment.attach.options import CaptureOptions
 from alignment.attach.session import Session
 from alignment.attach.subject import Parameters, Subject, architecture_of
-from alignment.backends.architecture import Architecture
 from alignment.capture.adapter import Transform
 from alignment.capture.paddle_adapter import PaddleAdapter, through
 from alignment.capture.paddle_lift import lift
-from alignment.capture.patches import patch, wrap
+from alignment.patches.registry import patch, wrap
+from alignment.reference.architecture import Architecture
+from alignment.spec.capture import CaptureOptions
 
 _KNOWN = ("Glm4MoeForCausalLMDeprecated", "LlamaForCausalLM")
 _MAIN_INPUT = "hidden_states"  # PaddleFleet's layers pass a dict
@@ -155,9 +155,9 @@ class PaddleSubject(Subject):
         return architecture_of(self.model.config) if self._is_known_class and self.world_size == 1 else None
 
     def attach_known(self, session: Session) -> Parameters:
-        from alignment.backends.paddle.mesh import Mesh
-        from alignment.backends.paddle.names import Names
-        from alignment.backends.paddleformers.taps import LibraryTaps
+        from alignment.drivers.paddle.names import Names
+        from alignment.drivers.paddleformers.taps import LibraryTaps
+        from alignment.reference.mesh import Mesh
 
         assert self.architecture
         names = Names(self.architecture, Mesh())
@@ -166,7 +166,7 @@ class PaddleSubject(Subject):
 
     def lift(self) -> None:
         """Only now, because Paddle's loaders have no float64."""
-        from alignment.backends.paddleformers.library import lift_loaded
+        from alignment.drivers.paddleformers.library import lift_loaded
 
         lift_learning_rate()
         if self._is_known_class:

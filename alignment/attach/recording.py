@@ -11,10 +11,10 @@ import numpy as np
 from alignment.capture.adapter import Adapter, Transform
 from alignment.capture.isolation import Reference
 from alignment.capture.recorder import Recorder
-from alignment.capture.sites import Layout, Site
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump
 from alignment.dump.writer import DumpWriter, Label
+from alignment.pairing.sites import Layout, Site
 
 
 class PausingRecorder(Recorder):

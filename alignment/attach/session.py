@@ -12,17 +12,17 @@ from typing import Any
 from alignment.attach.buffers import UnrecordedBuffers, note_about
 from alignment.attach.losses import Losses
 from alignment.attach.mapped import MappedTaps
-from alignment.attach.options import CaptureOptions
 from alignment.attach.recording import PausingRecorder, PieceReference, PieceWriter, ScalingAdapter
 from alignment.attach.subject import Parameters, Subject
-from alignment.capture import patches
 from alignment.capture.isolation import open_reference
-from alignment.capture.name_maps import map_for
 from alignment.capture.provenance import process_facts
 from alignment.capture.selection import Selection
-from alignment.capture.sites import BATCH_FIRST, Site
 from alignment.case.taps import taps_of
 from alignment.errors import AlignError
+from alignment.pairing.name_maps import map_for
+from alignment.pairing.sites import BATCH_FIRST, Site
+from alignment.patches import registry as patches
+from alignment.spec.capture import CaptureOptions
 
 _NARROW = ("bfloat16", "float16")
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from alignment.attach.imports import after_import
-from alignment.attach.options import VARIABLE, CaptureOptions
+from alignment.spec.capture import VARIABLE, CaptureOptions
 
 _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "paddle.distributed.launch", "fleetrun"}
 

@@ -6,9 +6,9 @@ import abc
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from alignment.backends.architecture import FAMILIES, Architecture
 from alignment.capture.adapter import Adapter, Transform
-from alignment.capture.sites import Site
+from alignment.pairing.sites import Site
+from alignment.reference.architecture import FAMILIES, Architecture
 
 if TYPE_CHECKING:
     from alignment.attach.session import Session

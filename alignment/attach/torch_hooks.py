@@ -14,18 +14,18 @@ from torch.optim import optimizer as optimizers
 
 from alignment.attach import follower
 from alignment.attach.imports import after_import, before_import
-from alignment.attach.options import CaptureOptions
 from alignment.attach.session import Session
 from alignment.attach.subject import Parameters, Subject, architecture_of
-from alignment.backends import torch_runtime
-from alignment.backends.architecture import Architecture
-from alignment.backends.megatron import accuracy, no_te, stack
-from alignment.backends.transformers.names import parameter_sites
-from alignment.backends.transformers.taps import attach_taps
 from alignment.capture.adapter import Transform
-from alignment.capture.patches import patch, wrap
 from alignment.capture.torch_adapter import TorchAdapter
 from alignment.capture.torch_lift import lift
+from alignment.drivers import torch_runtime
+from alignment.drivers.transformers.names import parameter_sites
+from alignment.drivers.transformers.taps import attach_taps
+from alignment.patches.megatron import accuracy, no_te, stack
+from alignment.patches.registry import patch, wrap
+from alignment.reference.architecture import Architecture
+from alignment.spec.capture import CaptureOptions
 
 _CLIPPING = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "_clip_grads_with_norm_")
 _CROSS_ENTROPY = inspect.signature(torch.nn.functional.cross_entropy)

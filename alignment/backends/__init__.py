@@ -1,1 +1,1 @@
-"""Training on one stack. These modules run in that stack's interpreter, never in the harness."""
+"""Import paths that patch files use. The code is in `reference` and `spec`."""

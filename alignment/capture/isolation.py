@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from alignment.capture.sites import Layout
 from alignment.dump.dtypes import is_float
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump
 from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
+from alignment.pairing.sites import Layout
 
 
 def open_reference(path: Path) -> Dump:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from alignment.capture.patches import patch, wrap
+from alignment.patches.registry import patch, wrap
 
 # Paddle has no hook on its dispatcher, so each function that takes a dtype is listed. `Tensor.view` is left out
 # because it reinterprets bytes. The recorder refuses an activation that a missing entry has left in float32.

@@ -10,7 +10,6 @@ import numpy as np
 from alignment.capture.adapter import Adapter
 from alignment.capture.isolation import Reference
 from alignment.capture.selection import Selection
-from alignment.capture.sites import Site
 from alignment.dump.dtypes import decode, encode
 from alignment.dump.keys import PARAMETER_KINDS, SUMMARY_KINDS, Key
 from alignment.dump.model import Shape
@@ -18,6 +17,7 @@ from alignment.dump.sketch.arrays import NUMPY
 from alignment.dump.sketch.compute import is_sketched
 from alignment.dump.writer import DumpWriter, Label
 from alignment.errors import AlignError
+from alignment.pairing.sites import Site
 
 
 class Recorder:

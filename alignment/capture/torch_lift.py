@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from alignment.capture.patches import patch, wrap
+from alignment.patches.registry import patch, wrap
 
 # Their dtype says how to read existing bytes, not how to compute.
 _REINTERPRETING = (torch.Tensor.view, torch.frombuffer)

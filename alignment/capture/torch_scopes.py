@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from alignment.capture.patches import wrap
 from alignment.errors import AlignError
+from alignment.patches.registry import wrap
 
 
 def replace_during(caller: Any, method: str, owner: Any, function: str, replacement: Callable[..., Any]) -> None:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from alignment.backends.job import IGNORED_LABEL
 from alignment.case.schema import Data
 from alignment.case.seeded import seeded_bits
 from alignment.case.text import Sample, text_samples
 from alignment.errors import AlignError
 from alignment.files import write_atomic
+from alignment.spec.job import IGNORED_LABEL
 
 
 def _seeded_samples(data: Data, vocab: int, rows: int) -> Iterator[Sample]:

@@ -65,7 +65,7 @@ def _parts(case: Case, source: ModelSource, weights: str | int) -> dict[str, Any
     return {
         "model": [config, weights],
         "data": [list(filter(None, samples)) if samples else case.data.seed, case.data.length],
-        "recipe": case.train.model_dump(exclude={"steps", "pad_multiple"}, exclude_defaults=True),
+        "recipe": {key: value for key, value in case.train.changed().items() if key not in ("steps", "pad_multiple")},
         "padding": str(case_padding(case)),
         "precision": case.precision,
     }

@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
-from alignment.backends.architecture import Architecture
-from alignment.backends.job import Parallel, Recipe
-from alignment.case.schema import ParallelOptions
-
-
-def resolve_layout(options: ParallelOptions) -> Parallel:
-    dp = options.dp or options.ep // math.gcd(options.ep, options.tp)
-    return Parallel(options.tp, options.sp and options.tp > 1, options.ep, options.pp, dp)
+from alignment.reference.architecture import Architecture
+from alignment.spec.job import Parallel, Recipe
 
 
 def pad_multiple(parallel: Parallel) -> int:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from alignment import locations
-from alignment.backends.registry import BACKENDS
 from alignment.case.launch_options import anchor_launch_paths
 from alignment.case.schema import Case
 from alignment.errors import AlignError, did_you_mean
+from alignment.spec.backends import BACKENDS
 from alignment.validation import validate
 from alignment.yamlio import parse_yaml, read_yaml_mapping
 

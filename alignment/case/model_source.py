@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from alignment.backends.architecture import Architecture
 from alignment.case.tiny import miniatures, write_tiny_weights
 from alignment.dump.checkpoint import INDEX, WEIGHTS, open_checkpoint, weight_files
 from alignment.errors import AlignError, did_you_mean
 from alignment.files import read_json_object, write_atomic
+from alignment.reference.architecture import Architecture
 
 _MTP_KEY, _MTP_ALIAS = "num_nextn_predict_layers", "mtp_num_layers"
 # Keys that a case may add although neither its checkpoint nor any miniature has them.

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
-from alignment.backends.architecture import Architecture
-from alignment.backends.job import Job, Parallel, Recipe
-from alignment.backends.registry import BACKENDS
 from alignment.capture.selection import Selection
 from alignment.case.batches import write_batches
-from alignment.case.layout import layout_problems, pad_multiple, resolve_layout
+from alignment.case.layout import layout_problems, pad_multiple
 from alignment.case.load import LoadedCase
 from alignment.case.model_source import ModelSource, check_weights, link_checkpoint, model_source, override_config
-from alignment.case.schema import Case, Side, Train
-from alignment.case.taps import taps_of
+from alignment.case.schema import Case, Side
+from alignment.case.selection import selection_of
 from alignment.errors import AlignError
+from alignment.reference.architecture import Architecture
+from alignment.spec.backends import BACKENDS
+from alignment.spec.job import Parallel, Recipe
 from alignment.validation import validate
 
 _SHARED_TRAIN_KEYS = ("steps", "microbatches", "micro_batch_size")
@@ -50,11 +48,6 @@ class Plan:
     def case(self) -> Case:
         return self.loaded.case
 
-    def wanted(self, name: str) -> Callable[[int, str, str], bool]:
-        """Whether a side was asked for a tensor, by step, kind and name. A command has taps of its own."""
-        side = self.sides[name]
-        return (side.selection if side.backend else dataclasses.replace(side.selection, taps=None)).wants
-
     def write_inputs(self, folder: Path) -> dict[str, str]:
         """Write the checkpoint views and batches. Returns the checkpoint tensors that are skipped, with reasons."""
         weights = self.source.write_weights(folder / "weights")
@@ -71,29 +64,9 @@ class Plan:
             raise AlignError(f"{self.loaded.path}: the batches do not fit in memory; lower data.length") from None
         return skipped
 
-    def job(self, name: str, inputs: Path, out: Path, device: str) -> Job:
-        side = self.sides[name]
-        return Job(
-            side=name,
-            backend=side.backend,
-            run=uuid.uuid4().hex,
-            checkpoint=str(inputs / f"checkpoint.{name}"),
-            batches=str(inputs / "batches.npz"),
-            out=str(out),
-            precision=self.case.precision,
-            device=device,
-            recipe=side.recipe,
-            parallel=side.parallel,
-            selection=side.selection,
-            use_accuracy_compatible=side.use_accuracy_compatible,
-            deterministic_mode=side.deterministic_mode,
-            options=side.side.options,
-            patch=side.side.patch,
-        )
-
 
 def case_padding(case: Case) -> int:
-    layouts = [resolve_layout(side.parallel) for side in case.sides.values()]
+    layouts = [side.parallel for side in case.sides.values()]
     return case.train.pad_multiple or math.lcm(*map(pad_multiple, layouts))
 
 
@@ -114,7 +87,7 @@ def _plan_side(loaded: LoadedCase, name: str, source: ModelSource, multiple: int
     case, where = loaded.case, loaded.path
     side = case.sides[name]
     model = Architecture(override_config(source.config, side.model, where, f"sides.{name}.model."), where)
-    train = validate(Train, case.train.model_dump() | side.train, where, f"sides.{name}.train.")
+    train = validate(Recipe, vars(case.train) | side.train, where, f"sides.{name}.train.")
     for key in _SHARED_TRAIN_KEYS:
         if getattr(train, key) != getattr(case.train, key):
             raise AlignError(f"{where}: sides.{name}.train.{key}: both sides read the same batches; set train.{key}")
@@ -126,27 +99,9 @@ def _plan_side(loaded: LoadedCase, name: str, source: ModelSource, multiple: int
     )
     stock_padding = side.backend == "megatron" and not accurate
     padding = train.pad_multiple or (None if stock_padding else multiple)
-    recipe = Recipe(**train.model_dump(exclude={"pad_multiple"}), pad_multiple=padding)
-    selection = _selection(loaded, model, recipe)
-    layout = resolve_layout(side.parallel)
-    return SidePlan(name, side, side.backend or "", model, recipe, layout, selection, accurate, deterministic)
-
-
-def _selection(loaded: LoadedCase, model: Architecture, recipe: Recipe) -> Selection:
-    capture, last = loaded.case.capture, recipe.steps
-    chosen = range(1, last + 1) if capture.steps == "all" else capture.steps or (1, 2, 3, last)
-    steps = tuple(sorted({step for step in chosen if step <= last}))
-    if not steps or capture.steps == ():
-        raise AlignError(f"{loaded.path}: capture.steps names none of the {last} steps that run")
-    taps = tuple(taps_of(model, indexer_loss=recipe.indexer_loss_weight > 0))
-    names = [*(tap.name for tap in taps), *model.tensors()]
-    for pattern in capture.include:
-        if not any(fnmatchcase(name, pattern) for name in names):
-            raise AlignError(f"{loaded.path}: capture.include {pattern!r} matches no module or parameter")
-    selection = Selection(steps, capture.include, capture.exclude, taps)
-    if not any(map(selection.has_name, names)):
-        raise AlignError(f"{loaded.path}: capture.exclude leaves no module or parameter")
-    return selection
+    recipe = dataclasses.replace(train, pad_multiple=padding)
+    selection = selection_of(loaded, model, recipe)
+    return SidePlan(name, side, side.backend or "", model, recipe, side.parallel, selection, accurate, deterministic)
 
 
 def _backend_problems(side: SidePlan, case: Case) -> Iterator[str]:

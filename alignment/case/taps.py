@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from alignment.backends.architecture import Architecture, mtp_loss_name
 from alignment.capture.selection import Tap
+from alignment.reference.architecture import Architecture, mtp_loss_name
 
 BOTH = ("input", "output", "output_grad", "input_grad")
 # For a module that some stack fuses with its siblings, so that it has no input gradient of its own.

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save
 
-from alignment.backends.architecture import Architecture
 from alignment.case.seeded import seeded_uniform
 from alignment.dump.dtypes import decode, encode
 from alignment.dump.model import Shape
 from alignment.errors import AlignError
 from alignment.files import write_atomic
+from alignment.reference.architecture import Architecture
 from alignment.yamlio import read_yaml_mapping
 
 MAX_PARAMETERS = 500_000_000

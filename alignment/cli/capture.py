@@ -10,11 +10,11 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from alignment.attach.options import CaptureOptions
-from alignment.capture.name_maps import BUNDLED
 from alignment.errors import AlignError, ExitStatus
 from alignment.launch.capturing import capture_environment, finish_capture
 from alignment.launch.processes import KEEPER
+from alignment.pairing.name_maps import BUNDLED
+from alignment.spec.capture import CaptureOptions
 
 _MAX_NUMBERS = 100_000
 

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from alignment.backends.registry import BACKENDS
 from alignment.compare.sketches import typical_size
 from alignment.compare.step_size import MOST_HIDDEN, hides_decay, is_too_small, updates_of
 from alignment.compare.updates import has_float32_scalars, learning_rate, setting_of, start_of
 from alignment.dump.keys import PHASES, SUMMARY_KINDS
 from alignment.dump.model import Dump, Tensor, slabs
 from alignment.result import Row, Side
+from alignment.spec.backends import BACKENDS
 
 _STEPS_FOR_ADAM = 3
 _PHASE_WORDS = {"forward": "activation", "backward": "gradient", "update": "updated weight"}

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from alignment.backends.architecture import Architecture
 from alignment.cutting.config import EXPERT, LAYER, Cut, cut_config
 from alignment.cutting.weights import Copy, files_by_tensor, layers_in, plan_copies, write_weights
 from alignment.errors import AlignError
 from alignment.files import read_json_object, write_atomic
+from alignment.reference.architecture import Architecture
 
 SHARD_BYTES = 5 * 10**9
 

@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from alignment.backends.architecture import Architecture
 from alignment.cutting.indexers import listed_owners, sharing_keys, spell
 from alignment.errors import AlignError
+from alignment.reference.architecture import Architecture
 
 LAYER = re.compile(r"(?<=^model\.layers\.)\d+(?=\.|$)")
 EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.|$)")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from alignment.backends.architecture import Architecture
+from alignment.reference.architecture import Architecture
 
 FREQUENCY, OFFSET, TYPES, PATTERN = "index_topk_freq", "index_skip_topk_offset", "indexer_types", "index_topk_pattern"
 

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from alignment.backends.architecture import Architecture
 from alignment.cutting.config import EXPERT, LAYER, Cut
 from alignment.dump.checkpoint import INDEX, WEIGHTS, weight_files
 from alignment.dump.dtypes import DTYPES
@@ -18,6 +17,7 @@ from alignment.dump.model import Shape
 from alignment.dump.tensorfile import Entry, read_header
 from alignment.errors import AlignError
 from alignment.files import read_json_object, write_atomic
+from alignment.reference.architecture import Architecture
 
 BLOCK_BYTES = 8 << 20
 

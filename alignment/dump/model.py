@@ -254,6 +254,9 @@ class Dump:
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # module name -> {"eps": 1e-5, ...}
     files: list[Path] = field(default_factory=list)  # those that were read, where `path` alone does not say
     left_out: list[LeftOut] = field(default_factory=list)
+    # Parameter name -> `role` (trained, frozen or buffer), and `paired`, which says how it got that name.
+    parameters: dict[str, dict[str, str]] = field(default_factory=dict)
+    unpaired: dict[Key, Tensor] = field(default_factory=dict)  # set aside because the other side has no such tap
 
     @property
     def steps(self) -> list[int]:

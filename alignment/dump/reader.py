@@ -58,12 +58,15 @@ def open_dump(path: Path, *, verify: bool = False) -> Dump:
     summands: dict[Key, int] = {}
     order: dict[Key, tuple[float, ...]] = {}
     settings: dict[str, dict[str, Any]] = {}
+    parameters: dict[str, dict[str, str]] = {}
     try:
         for rank in range(first["world_size"]):
             manifest = _manifest(path, rank) if rank else first
             if any(manifest[name] != first[name] for name in ("run", "world_size")) or manifest["rank"] != rank:
                 raise AlignError(f"{path}: rank {rank}'s part comes from another run than rank 0's")
             settings.update({name: dict(values) for name, values in manifest["settings"].items()})
+            for name, facts in manifest.get("parameters", {}).items():
+                parameters.setdefault(name, {str(fact): str(value) for fact, value in facts.items()})
             for position, (tensor, count) in enumerate(_rank_tensors(path, manifest, verify)):
                 key, known = tensor.key, tensors.setdefault(tensor.key, tensor)
                 if known is tensor:
@@ -84,7 +87,8 @@ def open_dump(path: Path, *, verify: bool = False) -> Dump:
     for key, tensor in tensors.items():
         if summands[key] != 1 or not _in_one_piece(tensor):
             assemble(tensor, summands[key], path)
-    return Dump(path, {key: tensors[key] for key in sorted(order, key=order.__getitem__)}, "dump", info, settings)
+    ordered = {key: tensors[key] for key in sorted(order, key=order.__getitem__)}
+    return Dump(path, ordered, "dump", info, settings, parameters=parameters)
 
 
 def check_digests(*tensors: Tensor) -> None:

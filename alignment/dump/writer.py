@@ -127,7 +127,12 @@ class DumpWriter:
             self._write_record(label, shape, {"digest": digest, "finite": finite})
 
     def finish(
-        self, info: dict[str, Any], settings: dict[str, dict[str, Any]] | None = None, *, into: Path | None = None
+        self,
+        info: dict[str, Any],
+        settings: dict[str, dict[str, Any]] | None = None,
+        *,
+        parameters: dict[str, dict[str, str]] | None = None,
+        into: Path | None = None,
     ) -> None:
         """With `into`, the manifest waits in that folder for whoever knows that the whole run has ended well."""
         try:
@@ -146,6 +151,7 @@ class DumpWriter:
             "files": [_seal(file.path) for file in self._files],
             "info": info,
             "settings": settings or {},
+            "parameters": parameters or {},
         }
         text = json.dumps(manifest, indent=1, default=str, ensure_ascii=False)
         # A path in the provenance may not be UTF-8.

@@ -11,14 +11,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from alignment import locations
-from alignment.attach.options import FAILURE_SUFFIX, VARIABLE, CaptureOptions
 from alignment.capture.isolation import open_reference
-from alignment.capture.name_maps import BUNDLED, load_map
 from alignment.dump import layout
 from alignment.dump.model import Dump
 from alignment.dump.reader import is_dump, open_dump
 from alignment.errors import AlignError
 from alignment.files import read_text
+from alignment.pairing.name_maps import BUNDLED, load_map
+from alignment.spec.capture import FAILURE_SUFFIX, VARIABLE, CaptureOptions
 
 # It holds nothing but a sitecustomize, so no module of the harness's environment reaches a trainer.
 _BOOT = locations.PACKAGE / "attach" / "boot"

@@ -13,7 +13,6 @@ from pydantic import BaseModel
 
 import alignment
 from alignment import locations
-from alignment.case.layout import resolve_layout
 from alignment.case.schema import Case
 from alignment.errors import AlignError
 from alignment.launch.agents.probe import installs
@@ -78,7 +77,7 @@ def examine(case: Case, choices: LaunchChoices) -> Health:
 def _examine_side(case: Case, name: str, run_dir: Path, choices: LaunchChoices) -> SideHealth:
     health = SideHealth(backend=case.sides[name].backend or "command")
     try:
-        side = resolve_side(case, name, resolve_layout(case.sides[name].parallel).world_size, run_dir, choices)
+        side = resolve_side(case, name, case.sides[name].parallel.world_size, run_dir, choices)
         health.platform, health.device, health.notes = side.platform, side.device, side.notes
         health.container = side.recorded.get("ALIGN_CONTAINER")
         health.variables = _variables(side)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from alignment.backends.registry import BACKENDS
 from alignment.errors import AlignError, did_you_mean
 from alignment.launch.environment import announced
 from alignment.launch.side import PreparedSide
+from alignment.spec.backends import BACKENDS
 
 BUNDLED = Path(__file__).with_name("backend_hooks")
 COMMAND = "command"  # the folder for a side that is a user's command

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from alignment import locations
-from alignment.backends.registry import BACKENDS
 from alignment.case.plan import Plan
 from alignment.errors import AlignError
 from alignment.launch import slurm, tuning
@@ -19,6 +18,7 @@ from alignment.launch.choices import LaunchChoices
 from alignment.launch.containers import runtime_for
 from alignment.launch.hooks import find_hooks
 from alignment.launch.profiles import load_platform
+from alignment.spec.backends import BACKENDS
 
 JOB_LOG = "slurm-%j.out"
 

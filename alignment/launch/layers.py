@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from alignment import locations
-from alignment.backends.registry import BACKENDS
 from alignment.case.launch_options import LaunchOptions
 from alignment.case.schema import Case
 from alignment.launch import tuning
 from alignment.launch.agents.orders import ARGUMENT_DEFAULTS
 from alignment.launch.environment import Environment, matches
 from alignment.launch.profiles import Platform, Scope, common, in_scope, load_platform
+from alignment.spec.backends import BACKENDS
 
 DETERMINISM = "determinism"
 HookVariables = Mapping[str, Mapping[str, str]]  # by the hook's name, in the order that they ran

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from alignment.backends.registry import BACKENDS
 from alignment.case.launch_options import LaunchOptions
 from alignment.case.schema import Case, Side
 from alignment.errors import AlignError
@@ -21,6 +20,7 @@ from alignment.launch.hooks import find_hooks, run_hook
 from alignment.launch.layers import DETERMINISM, Layers
 from alignment.launch.profiles import Platform, load_platform
 from alignment.launch.side import PreparedSide
+from alignment.spec.backends import BACKENDS
 
 __all__ = ["LaunchChoices", "PreparedSide", "prepare_side", "resolve_side"]
 

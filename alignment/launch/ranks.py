@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from alignment.backends.protocol import ERROR, PROGRESS
 from alignment.launch.processes import tail
+from alignment.worker.protocol import ERROR, PROGRESS
 
 _TAIL_BYTES = 1 << 16
 _STACK_FRAMES = 8

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from alignment.backends.registry import Preload
 from alignment.case.launch_options import Executor
 from alignment.errors import AlignError
 from alignment.files import parse_json, write_atomic
@@ -15,6 +14,7 @@ from alignment.launch.agents.probe import ANSWER
 from alignment.launch.containers import Container
 from alignment.launch.environment import Environment, announced
 from alignment.launch.processes import Command, started, tail
+from alignment.spec.backends import Preload
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from alignment.launch.processes import KEEPER, Command, started
 from alignment.launch.side import PreparedSide
 from alignment.launch.supervisor import Cancelled, Supervisor
 
-WORKER = "alignment.backends.worker"
+WORKER = "alignment.worker.main"
 
 
 def run_worker(

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from alignment.backends.architecture import Architecture
 from alignment.cutting.indexers import FREQUENCY, OFFSET, listed_owners, megatron_owners, spell
 from alignment.files import read_json_object
 from alignment.recipes.recipe import Recipe, Value, defaults
 from alignment.recipes.report import Difference
+from alignment.reference.architecture import Architecture
 
 Config = dict[str, Any]
 

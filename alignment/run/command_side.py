@@ -8,18 +8,28 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from alignment.attach.options import CaptureOptions
-from alignment.backends.job import Job
-from alignment.capture.name_maps import BUNDLED
+from pydantic import PositiveInt
+
 from alignment.case.plan import Plan
-from alignment.case.schema import CommandOptions
+from alignment.case.schema import Patterns
 from alignment.dump.keys import PARAMETER_KINDS
 from alignment.dump.model import Dump
 from alignment.errors import AlignError
 from alignment.launch.capturing import capture_environment, finish_capture
 from alignment.launch.prepare import PreparedSide
 from alignment.launch.workers import run_command
-from alignment.validation import validate
+from alignment.pairing.name_maps import BUNDLED
+from alignment.spec.capture import CaptureOptions
+from alignment.spec.job import Job
+from alignment.validation import Strict, validate
+
+
+class CommandOptions(Strict):
+    """The `options` of a side that is a command; `align capture` has the same."""
+
+    te_off: bool = False
+    pad_multiple: PositiveInt | None = None
+    names: Patterns = ()
 
 
 def run_captured(

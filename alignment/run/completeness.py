@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from alignment.backends.architecture import Architecture, mtp_loss_name
-from alignment.backends.job import Batch, Job
 from alignment.dump.keys import PARAMETER_KINDS, Key
 from alignment.dump.model import Dump
 from alignment.errors import AlignError
+from alignment.reference.architecture import Architecture, mtp_loss_name
+from alignment.spec.job import Batch, Job
 
 _OPTIMIZER_SCALARS = ("optimizer.grad_norm", "optimizer.clip_factor", "optimizer.lr")
 

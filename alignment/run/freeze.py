@@ -11,6 +11,7 @@ from alignment.baseline.store import Store
 from alignment.case.identity import identity
 from alignment.errors import AlignError
 from alignment.run.case_run import Outcome
+from alignment.run.jobs import wanted
 
 
 def freeze(outcome: Outcome, *, native: bool = False, tensors: bool = False) -> Iterator[Path]:
@@ -24,7 +25,7 @@ def freeze(outcome: Outcome, *, native: bool = False, tensors: bool = False) -> 
         state[name] = {"backend": side.backend, "device": side.device, **versions}
     (reference, first), (other, second) = outcome.lifted.items()
     lines = lines_of(first)
-    drift = measure_drift(lines, second, plan.wanted(other))
+    drift = measure_drift(lines, second, wanted(plan, other))
     sides = {reference: lines, other: lines_of(second) if drift.moved else lines}
     store, what, steps = Store.beside(plan.loaded.path), identity(plan), plan.case.train.steps
     baseline = Baseline(what, steps, sides, state)

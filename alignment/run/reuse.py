@@ -14,8 +14,6 @@ from pathlib import Path
 import xxhash
 
 from alignment import locations
-from alignment.backends.code_state import code_file
-from alignment.backends.job import Job
 from alignment.dump import layout
 from alignment.dump.digest import digest_of_files
 from alignment.dump.reader import open_dump
@@ -23,6 +21,8 @@ from alignment.errors import AlignError
 from alignment.files import read_json_object, write_atomic
 from alignment.launch.prepare import PreparedSide
 from alignment.run.earlier import EARLIER
+from alignment.spec.job import Job
+from alignment.worker.code_state import code_file
 
 # Variables that differ between two otherwise equal invocations. Every other one is taken to matter.
 _VOLATILE = re.compile(r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|PYTEST_\w+")

@@ -16,7 +16,6 @@ from typing import Any
 
 import psutil
 
-from alignment.backends.job import Job
 from alignment.case.plan import Plan
 from alignment.dump.digest import digest_of_files
 from alignment.dump.keys import Key
@@ -33,7 +32,9 @@ from alignment.run.artifacts import merge_traces, write_loss_file
 from alignment.run.command_side import CommonTaps, run_captured
 from alignment.run.completeness import require_complete
 from alignment.run.directory import INPUTS, JOB_FILE
+from alignment.run.jobs import job_of
 from alignment.run.progress import Progress
+from alignment.spec.job import Job
 
 # For deciding whether two workers fit at once: a framework's own footprint, and a float64 parameter with its
 # gradient, Adam's moments and the copies made while stepping.
@@ -113,7 +114,7 @@ class Runner:
 
     def _job(self, request: Request) -> Job:
         out = self.directory / request.folder / "dump"
-        job = self.plan.job(request.side, self.directory / INPUTS, out, self.prepared[request.side].device)
+        job = job_of(self.plan, request.side, self.directory / INPUTS, out, self.prepared[request.side].device)
         steps, padding = request.steps or job.recipe.steps, request.pad_multiple or job.recipe.pad_multiple
         return dataclasses.replace(
             job,

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from alignment.backends.architecture import Architecture
 from alignment.case.tiny import miniatures, write_tiny_weights
+from alignment.reference.architecture import Architecture
 
 END = "<|endoftext|>"
 # Of equal length: PaddleFormers averages each microbatch's loss by itself, and Megatron all tokens of a step at once.

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from alignment.attach.options import CaptureOptions
+from alignment.spec.capture import CaptureOptions
 
 
 def test_a_command_that_trains_nothing_is_an_error(cli, tmp_path):

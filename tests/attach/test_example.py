@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from alignment.backends.architecture import Architecture
 from alignment.case.taps import taps_of
 from alignment.files import read_json_object
+from alignment.reference.architecture import Architecture
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "glm45"
 pytestmark = pytest.mark.stack

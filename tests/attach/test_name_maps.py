@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from alignment.attach.mapped import MappedTaps
-from alignment.backends.architecture import Architecture
-from alignment.capture.name_maps import NameMap, Rename, load_map, map_for
 from alignment.case.tiny import miniatures
 from alignment.errors import AlignError
+from alignment.pairing.name_maps import NameMap, Rename, load_map, map_for
+from alignment.reference.architecture import Architecture
 
 HEAD = {"format": "align-names", "version": 1}
 

@@ -13,8 +13,8 @@ import numpy as np
 import alignment
 from alignment.capture.recorder import Recorder
 from alignment.capture.selection import Selection
-from alignment.capture.sites import Layout, Site
 from alignment.dump.writer import DumpWriter
+from alignment.pairing.sites import Layout, Site
 
 name, folder = sys.argv[1], Path(sys.argv[2])
 framework = importlib.import_module(name)

@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
-from alignment.capture import patches
 from alignment.capture.isolation import Reference
 from alignment.capture.recorder import Recorder
 from alignment.capture.selection import Selection, Tap
-from alignment.capture.sites import Layout, Site, Split
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor
 from alignment.dump.reader import open_dump
 from alignment.dump.writer import DumpWriter
 from alignment.errors import AlignError
+from alignment.pairing.sites import Layout, Site, Split
+from alignment.patches import registry as patches
 
 
 class NumpyAdapter:

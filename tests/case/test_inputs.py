@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from alignment.backends.job import IGNORED_LABEL, Job
 from alignment.case.load import load_case
 from alignment.case.plan import make_plan
 from alignment.errors import AlignError
+from alignment.spec.job import IGNORED_LABEL, Job
 
 
 def job_in(folder, *overrides, case="glm52_fp32"):

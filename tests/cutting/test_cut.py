@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from alignment.backends.architecture import Architecture
 from alignment.case.model_source import check_weights
 from alignment.case.tiny import miniatures, write_tiny_weights
 from alignment.cutting import weights
 from alignment.cutting.indexers import listed_owners, megatron_owners, spell
 from alignment.launch.setup import Environment
+from alignment.reference.architecture import Architecture
 
 # Eight layers whose indexers are FFFSSFSS, as GLM-5.2's are with a longer period.
 GLM = {"num_hidden_layers": 8, "first_k_dense_replace": 3, "index_topk_freq": 3, "index_skip_topk_offset": 3}

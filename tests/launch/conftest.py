@@ -15,13 +15,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from alignment.backends.registry import Preload
-from alignment.case.layout import resolve_layout
 from alignment.case.load import load_case
 from alignment.launch import parents, profiles, workers
 from alignment.launch.environment import matches
 from alignment.launch.parents import warm_parents
 from alignment.launch.prepare import LaunchChoices, prepare_side
+from alignment.spec.backends import Preload
 
 STAND_IN_PACKAGES = {
     "torch/__init__.py": """
@@ -151,7 +150,7 @@ class Bench:
 
     def prepare(self, name="torch", *overrides, **choices):
         case = load_case(self.case, overrides).case
-        size = resolve_layout(case.sides[name].parallel).world_size
+        size = case.sides[name].parallel.world_size
         side = prepare_side(case, name, size, self.folder / "run", LaunchChoices(**choices))
         return dataclasses.replace(side, preload=self.preload or side.preload)
 

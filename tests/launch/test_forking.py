@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 from alignment import locations
-from alignment.backends.registry import Preload
 from alignment.errors import AlignError
 from alignment.launch import parents, workers
 from alignment.launch.forking import start_importing
+from alignment.spec.backends import Preload
 
 TWO_RANKS = "sides.torch.parallel={dp: 2}"
 COUNTING = "import os\nwith open(os.environ['MARK'] + '/imports', 'a') as file: file.write('.')\n"
@@ -266,7 +266,7 @@ def test_no_parent_outlives_a_harness_that_is_killed(bench, library, stage):
     library.write(stay * (stage == "importing"))
     harness = """
         import dataclasses, pathlib, threading
-        from alignment.backends.registry import Preload
+        from alignment.spec.backends import Preload
         from alignment.case.load import load_case
         from alignment.launch import parents, prepare, workers
 

@@ -171,7 +171,7 @@ def test_a_rank_that_can_no_longer_report_is_stopped_even_without_a_keeper(bench
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT])
 def test_nothing_outlives_the_harness(bench, signum):
     hang = DAEMON + f"open({str(bench.folder / 'up')!r}, 'w').close(); time.sleep(600)"
-    in_workers = f"import subprocess, sys, time\nif 'alignment.backends.worker' in sys.argv: exec({hang!r})"
+    in_workers = f"import subprocess, sys, time\nif 'alignment.worker.main' in sys.argv: exec({hang!r})"
     bench.write("path/sitecustomize.py", in_workers)
     argv = ["run", bench.case, "--set", TWO_RANKS, f"--env=PYTHONPATH={bench.folder / 'path'}"]
     argv += ["--set", f"sides.paddle={{backend: transformers, python: {bench.python}}}"]

@@ -9,19 +9,19 @@ import numpy as np
 import paddle
 from safetensors.numpy import save_file
 
-from alignment.backends.architecture import Architecture
-from alignment.backends.paddle.checkpoint import load_weights, verify_weights
-from alignment.backends.paddle.emulation import emulate_bfloat16
-from alignment.backends.paddle.mesh import Mesh
-from alignment.backends.paddle.model import functions
-from alignment.backends.paddle.model.config import Config
-from alignment.backends.paddle.model.decoder import CausalLM
-from alignment.backends.paddle.model.indexer import KeyChoice
-from alignment.backends.paddle.names import Names
 from alignment.capture.paddle_adapter import PaddleAdapter
 from alignment.capture.paddle_lift import lift
+from alignment.drivers.paddle.names import Names
 from alignment.dump.dtypes import decode, encode
 from alignment.errors import AlignError
+from alignment.patches.emulation import emulate_bfloat16
+from alignment.reference.architecture import Architecture
+from alignment.reference.checkpoint import load_weights, verify_weights
+from alignment.reference.mesh import Mesh
+from alignment.reference.model import functions
+from alignment.reference.model.config import Config
+from alignment.reference.model.decoder import CausalLM
+from alignment.reference.model.indexer import KeyChoice
 
 ADAPTER = PaddleAdapter()
 SIZES = {"vocab_size": 12, "hidden_size": 8, "intermediate_size": 6, "num_hidden_layers": 1, "num_attention_heads": 4}

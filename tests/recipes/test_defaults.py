@@ -24,7 +24,7 @@ model = LlmMetaConfig._get_defaults()
 padding = lambda args: calc_padding_size(1, args)
 """
 SWIFT = """
-from alignment.backends.megatron.stack import prepare
+from alignment.patches.megatron.stack import prepare
 prepare(device="cpu", accurate=False, lifted=False)
 from mcore_bridge.config import ModelConfig
 from swift.megatron.arguments import MegatronSftArguments

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from alignment.baseline.file import read_baseline
-from alignment.capture.name_maps import load_map
 from alignment.case.identity import identity
 from alignment.case.load import load_case
 from alignment.case.plan import make_plan
 from alignment.launch.pins.receipt import Receipt
+from alignment.pairing.name_maps import load_map
 from alignment.report.history import read_history
 from alignment.result import Result
 

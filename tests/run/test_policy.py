@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from alignment.backends.code_state import code_file
 from alignment.case.load import load_case
 from alignment.case.plan import make_plan
 from alignment.dump.model import Dump
@@ -19,6 +18,7 @@ from alignment.run.completeness import expected_keys, require_complete
 from alignment.run.directory import prune, run_directory
 from alignment.run.progress import Progress
 from alignment.run.runner import Request, Runner
+from alignment.worker.code_state import code_file
 
 
 @pytest.mark.parametrize("kind", ["loss", "choice", "grad", "updated", "batch"])

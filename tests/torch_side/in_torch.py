@@ -19,17 +19,17 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file, save_file
 
-from alignment.backends import torch_runtime
-from alignment.backends.job import Job
-from alignment.backends.megatron import accuracy, no_te, stack
-from alignment.backends.megatron.train import train
-from alignment.capture import patches
 from alignment.capture.torch_adapter import TorchAdapter
 from alignment.capture.torch_lift import lift
+from alignment.drivers import torch_runtime
+from alignment.drivers.megatron.train import train
 from alignment.dump.dtypes import decode
 from alignment.dump.keys import Key
 from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
+from alignment.patches import registry as patches
+from alignment.patches.megatron import accuracy, no_te, stack
+from alignment.spec.job import Job
 
 JOB_FILE = Path(sys.argv[1])
 JOB = Job.load(JOB_FILE)
@@ -184,7 +184,7 @@ def check_a_stack_that_has_the_patches_already_computes_the_same():
 def check_the_schedule_is_wrapped_once():
     from megatron.core.pipeline_parallel import schedules
 
-    from alignment.backends.megatron.schedule import watch_schedule
+    from alignment.drivers.megatron.schedule import watch_schedule
 
     original = schedules.forward_step
     watch_schedule()
@@ -293,5 +293,5 @@ def failure_of(name):
 if __name__ == "__main__":
     with torch_runtime.importing():
         stack.prepare(device="cpu", accurate=False, lifted=False)
-        import alignment.backends.megatron.trainer  # noqa: F401
+        import alignment.drivers.megatron.trainer  # noqa: F401
     print(json.dumps({name: forked(failure_of, name) for name in list(globals()) if name.startswith("check_")}))

@@ -1,1 +1,0 @@
-"""The project's own model in `paddle.nn`, and the training loop of both Paddle backends."""

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from alignment.backends.code_state import loaded_files
+from alignment.worker.code_state import loaded_files
 
 Readers = dict[str, list[str]]  # a variable -> the modules that asked for it
 # jemalloc, which pyarrow brings, has its own handlers for a fork.

@@ -17,9 +17,9 @@ import time
 from collections.abc import Callable
 from typing import IO, Protocol
 
-from alignment.backends.protocol import ERROR, PROGRESS
 from alignment.launch.agents.orders import Orders
 from alignment.launch.agents.redact import Redactor
+from alignment.worker.protocol import ERROR, PROGRESS
 
 Report = Callable[[str, object], None]
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from alignment import __version__, locations
-from alignment.backends.registry import BACKENDS
 from alignment.errors import AlignError
 from alignment.launch.pins.components import COMPONENTS
 from alignment.launch.pins.installed import Installed, canonical
@@ -14,6 +13,7 @@ from alignment.launch.pins.receipt import Entry, Receipt
 from alignment.launch.setup import Environment
 from alignment.launch.tools import git
 from alignment.result import GateState, Side, Source
+from alignment.spec.backends import BACKENDS
 
 
 def gate_state(

@@ -1,8 +1,0 @@
-"""Importing this imports all that a job on the CPU needs, and changes nothing that depends on the job."""
-
-from alignment.backends import torch_runtime
-from alignment.backends.megatron import stack
-
-with torch_runtime.importing():
-    stack.prepare(device="cpu", accurate=False, lifted=False)  # without these patches the libraries fail to import
-    from alignment.backends.megatron import trainer  # noqa: F401

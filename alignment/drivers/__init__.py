@@ -1,0 +1,1 @@
+"""Thin training scripts, one for each library. They know nothing of capturing."""

@@ -1,0 +1,1 @@
+"""The project's own model in `paddle.nn`, and the training loop of both Paddle backends."""

@@ -1,0 +1,1 @@
+"""Patches for ms-swift, mcore-bridge and Megatron-Core. See docs/torch.md."""

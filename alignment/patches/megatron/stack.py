@@ -1,0 +1,33 @@
+"""The order in which the patch sets go in. Call `prepare` before anything has imported Megatron."""
+
+from __future__ import annotations
+
+import torch
+
+from alignment.capture.torch_lift import lift
+from alignment.patches.megatron import accuracy, no_gpu, no_te, optimizer_types
+from alignment.patches.registry import patch, wrap
+
+
+def prepare(*, device: str, accurate: bool, lifted: bool) -> None:
+    """Import Megatron and mcore-bridge, and make them run without Transformer Engine on `device`."""
+    if device == "cpu" or lifted:
+        no_compile()
+    no_te.hide_packages()
+    import megatron.core  # noqa: F401  (it has to see torch as it is while it looks for a GPU)
+
+    if device == "cpu":
+        no_gpu.install()
+    no_te.install()
+    if accurate:
+        accuracy.install()
+    if lifted:
+        optimizer_types.float64_as_float32()
+        lift()
+
+
+@patch
+def no_compile() -> None:
+    """Megatron's fused functions go through torch.compile: a C++ build each on a CPU, and out of the lift's sight."""
+    # Switching dynamo off instead would still import the whole compiler, which takes two seconds.
+    wrap(torch, "compile")(lambda _, function=None, **options: (lambda each: each) if function is None else function)

@@ -1,0 +1,100 @@
+"""Joining the ranks that `paddle.distributed.launch` has started."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle.distributed import fleet
+from paddle.distributed.fleet.layers.mpu import mp_ops
+from paddle.distributed.fleet.utils import sequence_parallel_utils
+
+from alignment.errors import AlignError
+from alignment.patches.registry import patch, wrap
+from alignment.reference.mesh import ALONE, Mesh, Ranks, RanksThroughWorld
+from alignment.spec.job import Parallel
+
+
+def join(parallel: Parallel, device: str) -> Mesh:
+    """Neighbouring ranks share a tensor-parallel or an expert-parallel group, as in Megatron."""
+    world = parallel.world_size
+    if dist.get_world_size() != world:
+        raise AlignError(f"the layout needs {world} ranks, and Paddle's launcher started {dist.get_world_size()}")
+    if world == 1:
+        return Mesh()
+    if device == "cpu":
+        one_gloo_communicator()
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": parallel.dp, "mp_degree": parallel.tp, "pp_degree": 1}
+    fleet.init(is_collective=True, strategy=strategy)
+    hybrid = fleet.get_hybrid_communicate_group()
+    mesh = Mesh(
+        world=Ranks(dist.get_rank(), world),
+        tp=_ranks(hybrid.get_model_parallel_group()),
+        dp=_ranks(hybrid.get_data_parallel_group()),
+        ep=_own_group(range(first, first + parallel.ep) for first in range(0, world, parallel.ep)),
+        expert_copies=_own_group(range(first, world, parallel.ep) for first in range(parallel.ep)),
+        sequence_parallel=parallel.sp,
+    )
+    if device == "cpu" and parallel.tp > 1:
+        fleet_layers_over_gloo(mesh.tp)
+        sharded_lookup()
+    return mesh
+
+
+def _ranks(group: Any) -> Ranks:
+    if group.nranks == 1:
+        return ALONE
+    if group.process_group is None:
+        return RanksThroughWorld(group.rank, group.nranks, members=tuple(group.ranks))
+    return Ranks(group.rank, group.nranks, group)
+
+
+def _own_group(partition: Iterable[range]) -> Ranks:
+    """Every rank has to create every group, in one order."""
+    groups = [dist.new_group(list(members)) for members in partition if len(members) > 1]
+    return next((_ranks(group) for group in groups if group.is_member()), ALONE)
+
+
+@patch
+def one_gloo_communicator() -> None:
+    """All gloo groups meet under the same keys of the store, so a second one may read the first's stale addresses."""
+    world = dist.init_parallel_env()
+
+    @wrap(dist.collective, "_new_process_group_impl")
+    def reuse(_: Any, backend: str, store: Any, rank: int, size: int, *args: Any, **kwargs: Any) -> Any:
+        return world.process_group if size == world.nranks else None
+
+
+@patch
+def fleet_layers_over_gloo(tp: Ranks) -> None:
+    """Fleet's parallel layers use collectives that gloo lacks: reduce-scatter, and those on the compute stream."""
+
+    @wrap(mp_ops, "_c_identity")
+    def share(_: Any, x: paddle.Tensor, **__: Any) -> paddle.Tensor:
+        return tp.share(x)
+
+    @wrap(mp_ops, "_mp_allreduce")
+    def all_reduce(_: Any, x: paddle.Tensor, **__: Any) -> paddle.Tensor:
+        return tp.sum(x)
+
+    @wrap(sequence_parallel_utils, "reduce_scatter")
+    def reduce_scatter(_: Any, x: paddle.Tensor) -> paddle.Tensor:
+        return tp.piece(tp.sum(x), axis=0)
+
+    @wrap(sequence_parallel_utils, "all_gather")
+    def all_gather(_: Any, x: paddle.Tensor) -> paddle.Tensor:
+        return tp.gather(x, axis=0)
+
+
+@patch
+def sharded_lookup() -> None:
+    """In float64, the CPU kernel of `c_embedding` clears only half of its gradient, and adds to stale memory."""
+
+    @wrap(mp_ops, "_c_lookup_table")
+    def look_up(_: Any, table: paddle.Tensor, ids: paddle.Tensor, start_index: int, **__: Any) -> paddle.Tensor:
+        rows = (ids - start_index).clip(0, table.shape[0] - 1)
+        here = (rows + start_index == ids).astype(table.dtype).unsqueeze(-1)
+        return paddle.nn.functional.embedding(rows, table) * here

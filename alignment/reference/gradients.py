@@ -1,0 +1,53 @@
+"""A step's gradients: accumulated in float32, then summed over the ranks that saw different tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import paddle
+
+from alignment.reference.mesh import Mesh, Ranks
+
+
+class Gradients:
+    def __init__(self, parameters: Sequence[paddle.Tensor], mesh: Mesh) -> None:
+        self.parameters, self.mesh = parameters, mesh
+        self._sums: dict[int, paddle.Tensor] = {}
+
+    def accumulate(self) -> None:
+        """After each microbatch. Paddle itself accumulates in the parameter's dtype, which only a wide one can bear."""
+        for number, parameter in enumerate(self.parameters):
+            if parameter.element_size() < 4 and parameter.grad is not None:
+                grad = parameter.grad.astype("float32")
+                self._sums[number] = self._sums[number] + grad if number in self._sums else grad
+                parameter.clear_gradient(set_to_zero=False)
+
+    @paddle.no_grad()
+    def finish(self, labels: int) -> list[paddle.Tensor]:
+        """The gradients of the mean loss, with zeros where there was none. The next step starts afresh."""
+        grads = []
+        for number, parameter in enumerate(self.parameters):
+            grad = self._sums.pop(number, parameter.grad)
+            grad = paddle.zeros_like(parameter, "float32") if grad is None else grad.astype("float32")
+            for ranks in self.partners(parameter):
+                grad = ranks.sum(grad)
+            grads.append(grad * (1 / max(labels, 1)))
+            parameter.clear_gradient(set_to_zero=False)
+        return grads
+
+    def partners(self, parameter: paddle.Tensor) -> list[Ranks]:
+        """The groups over which a gradient is summed."""
+        if getattr(parameter, "is_expert", False):
+            return [self.mesh.expert_copies]
+        return [self.mesh.tp, self.mesh.dp] if getattr(parameter, "sequence_parallel", False) else [self.mesh.dp]
+
+    @paddle.no_grad()
+    def norm(self, grads: Sequence[paddle.Tensor]) -> paddle.Tensor:
+        squares = [grad.square().sum() for p, grad in zip(self.parameters, grads, strict=True) if self._counts(p)]
+        return self.mesh.world.sum(paddle.stack([paddle.zeros([], "float32"), *squares]).sum()).sqrt()
+
+    def _counts(self, parameter: paddle.Tensor) -> bool:
+        """Whether this rank holds the first copy."""
+        if getattr(parameter, "is_expert", False):
+            return self.mesh.expert_copies.rank == 0
+        return self.mesh.dp.rank == 0 and (parameter.is_distributed or self.mesh.tp.rank == 0)

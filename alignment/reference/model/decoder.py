@@ -1,0 +1,104 @@
+"""The blocks put together: decoder layers, multi-token prediction (MTP) and the whole model."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import paddle
+from paddle import nn
+
+from alignment.reference.architecture import mtp_loss_name
+from alignment.reference.model.attention import GroupedAttention, LatentAttention
+from alignment.reference.model.config import Config
+from alignment.reference.model.context import Context
+from alignment.reference.model.linear import Embedding, LMHead, replicated, summed_over
+from alignment.reference.model.losses import CrossEntropy, LanguageLoss, Losses
+from alignment.reference.model.mlp import MLP, MoE
+from alignment.reference.model.norms import RMSNorm
+from alignment.spec.job import IGNORED_LABEL
+
+
+def _hidden_norm(config: Config) -> nn.Layer:
+    return summed_over(config.mesh.sp, RMSNorm(config.hidden, config["rms_norm_eps"]))
+
+
+def _advance(x: paddle.Tensor) -> paddle.Tensor:
+    """`[batch, sequence]` one token on. Like Megatron, it puts 0 in the last slot."""
+    return paddle.concat([x[:, 1:], paddle.zeros_like(x[:, :1])], 1)
+
+
+class DecoderLayer(nn.Layer):
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        model = config.architecture
+        self.input_layernorm = _hidden_norm(config)
+        self.self_attn = LatentAttention(config, layer) if model.family.latent_attention else GroupedAttention(config)
+        self.post_attention_layernorm = _hidden_norm(config)
+        self.mlp = MoE(config) if model.is_moe(layer) else MLP(config.mesh, config.hidden, config["intermediate_size"])
+
+    def forward(self, x: paddle.Tensor, context: Context) -> paddle.Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), context)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class MTPLayer(nn.Layer):
+    """Looks one token further, from the hidden states of the depth before and the next token's embedding."""
+
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        self.enorm, self.hnorm = _hidden_norm(config), _hidden_norm(config)
+        self.eh_proj = replicated(config.mesh, 2 * config.hidden, config.hidden)
+        self.transformer_layer = DecoderLayer(config, layer)
+        self.norm = _hidden_norm(config)
+
+    def forward(self, x: paddle.Tensor, embedded: paddle.Tensor, context: Context) -> paddle.Tensor:
+        x = self.eh_proj(paddle.concat([self.enorm(embedded), self.hnorm(x)], -1))
+        return self.norm(self.transformer_layer(x, context))
+
+
+class Decoder(nn.Layer):
+    """`layers` ends with the MTP layers, as in a checkpoint. `forward` runs the others."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.depth = config.architecture.layers
+        self.embedding = Embedding(config)
+        self.layers = nn.LayerList(
+            (DecoderLayer if layer < self.depth else MTPLayer)(config, layer)
+            for layer in range(self.depth + config.architecture.mtp_layers)
+        )
+        self.norm = _hidden_norm(config)
+        self.lm_head = LMHead(config, self.embedding)
+
+    def forward(self, input_ids: paddle.Tensor, context: Context) -> paddle.Tensor:
+        x = self.embedding(input_ids)
+        for layer in range(self.depth):
+            x = self.layers[layer](x, context)
+        return self.norm(x)
+
+
+class CausalLM(nn.Layer):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.mtp_depth, self.mtp_loss_weight = config.architecture.mtp_layers, config.mtp_loss_weight
+        self.model = Decoder(config)
+        for name in ("loss", *map(mtp_loss_name, range(self.mtp_depth))):
+            self.add_sublayer(name, LanguageLoss(CrossEntropy(config.mesh.tp)))
+
+    def forward(self, input_ids: paddle.Tensor, labels: paddle.Tensor, position_ids: paddle.Tensor) -> Losses:
+        model, context = self.model, Context.of(position_ids)
+        mask = (labels != IGNORED_LABEL).astype("int64")
+        x = model(input_ids, context)
+        main = self.loss(model.lm_head(x), labels, mask)
+        objective = main.total
+        for depth in range(self.mtp_depth):
+            input_ids, labels, mask = _advance(input_ids), _advance(labels), _advance(mask)
+            context = dataclasses.replace(context, positions=context.positions.roll(-1, axis=1))
+            x = model.layers[model.depth + depth](x, model.embedding(input_ids), context)
+            mtp = getattr(self, mtp_loss_name(depth))(model.lm_head(x), labels, mask)
+            objective = objective + mtp.total * self.mtp_scale(main.labels, mtp.labels)
+        return Losses(sum(context.indexer_losses, objective), main)
+
+    def mtp_scale(self, main_labels: int, mtp_labels: int) -> float:
+        """Gradients are later divided by the main label count, and MTP may have fewer."""
+        return self.mtp_loss_weight / self.mtp_depth * main_labels / max(mtp_labels, 1)

@@ -1,0 +1,144 @@
+"""What the harness asks of one side. It reaches each rank as a JSON file."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from alignment.capture.selection import Selection, Tap
+from alignment.files import read_json_object
+
+IGNORED_LABEL = -100
+
+
+def _key(default: Any, **limits: float) -> Any:
+    """A key of a case file. The harness holds it to these limits, which have pydantic's names."""
+    return field(default=default, metadata=limits)
+
+
+@dataclass(frozen=True)
+class Parallel:
+    tp: int = _key(1, gt=0)
+    sp: bool = False
+    ep: int = _key(1, gt=0)
+    pp: int = _key(1, gt=0)
+    # Ranks that see different microbatches; by default the fewest that `ep` needs. Experts are spread over the
+    # tp x dp ranks of a stage.
+    dp: int = _key(0, gt=0)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sp", self.sp and self.tp > 1)
+        object.__setattr__(self, "dp", self.dp or self.ep // math.gcd(self.ep, self.tp))
+
+    @property
+    def world_size(self) -> int:
+        return self.tp * self.pp * self.dp
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The `train` section of a case; docs/cases.md defines each key."""
+
+    steps: int = _key(3, gt=0)
+    seed: int = _key(42, ge=0)
+    microbatches: int = _key(2, gt=0)
+    micro_batch_size: int = _key(2, gt=0)
+    lr: float = _key(1e-3, ge=0)
+    min_lr: float = _key(0.0, ge=0)
+    lr_schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    warmup_steps: int = _key(0, ge=0)
+    schedule_steps: int = _key(200, gt=0)
+    weight_decay: float = _key(0.1, ge=0)
+    adam_beta1: float = _key(0.9, ge=0, lt=1)
+    adam_beta2: float = _key(0.95, ge=0, lt=1)
+    adam_eps: float = _key(1e-8, gt=0)
+    clip_grad: float = _key(1.0, ge=0)
+    mtp_loss_weight: float = _key(0.1, ge=0)
+    indexer_loss_weight: float = _key(0.0, ge=0)
+    recompute: bool = False
+    pad_multiple: int | None = _key(None, gt=0)  # None leaves padding to the stack's own rule
+
+    def __post_init__(self) -> None:
+        if self.warmup_steps >= self.schedule_steps:
+            raise ValueError("warmup_steps must be below schedule_steps")
+        if self.min_lr > self.lr:
+            raise ValueError("min_lr must not exceed lr")
+
+    def changed(self) -> dict[str, Any]:
+        """The keys that are not at their defaults."""
+        return {name: value for name, value in vars(self).items() if value != getattr(Recipe, name)}
+
+    def lr_at(self, step: int) -> float:
+        """Megatron's schedule, which has advanced `step - 1` times when `step` begins."""
+        done = step - 1
+        if self.warmup_steps and done <= self.warmup_steps:
+            return self.lr * done / self.warmup_steps
+        if self.lr_schedule == "constant":
+            return self.lr
+        progress = min(1.0, (done - self.warmup_steps) / (self.schedule_steps - self.warmup_steps))
+        left = 1 - progress if self.lr_schedule == "linear" else 0.5 * (math.cos(math.pi * progress) + 1)
+        return self.min_lr + left * (self.lr - self.min_lr)
+
+
+class Batch(NamedTuple):
+    """One microbatch: int64 arrays of `[rows, length]`, padded on the right."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray  # already shifted: the token that follows, or IGNORED_LABEL
+    position_ids: np.ndarray
+    attention_mask: np.ndarray  # 1 on real tokens. Attention is causal alone, which already hides padding from them.
+
+
+@dataclass(frozen=True)
+class Job:
+    side: str
+    backend: str
+    run: str  # ties the ranks of one dump together
+    checkpoint: str  # a folder of our own: this side's config.json, and links to the weights
+    batches: str  # an .npz with `input_ids/STEP`, `labels/STEP` and `lengths/STEP`, each `[microbatch, row, ...]`
+    out: str
+    precision: str  # lifted, float32 or bfloat16
+    device: str  # cpu or cuda
+    recipe: Recipe
+    parallel: Parallel
+    selection: Selection
+    use_accuracy_compatible: bool = True
+    deterministic_mode: bool = True
+    options: dict[str, Any] = field(default_factory=dict)  # the stack's own arguments, passed through
+    patch: str | None = None
+    reference: str | None = None  # the dump to isolate against
+
+    @property
+    def lifted(self) -> bool:
+        return self.precision == "lifted"
+
+    def config(self) -> dict[str, Any]:
+        return read_json_object(Path(self.checkpoint, "config.json"))
+
+    def step_batches(self, step: int, pad_multiple: int) -> list[Batch]:
+        """All microbatches of a step, at one length. Data-parallel rank `r` of `n` takes `[r::n]`."""
+        with np.load(self.batches) as stored:
+            ids, labels, lengths = (stored[f"{name}/{step}"] for name in ("input_ids", "labels", "lengths"))
+        padding = ((0, 0), (0, 0), (0, -ids.shape[-1] % pad_multiple))
+        ids, labels = np.pad(ids, padding), np.pad(labels, padding, constant_values=IGNORED_LABEL)
+        positions = np.broadcast_to(np.arange(ids.shape[-1]), ids.shape)
+        mask = positions < lengths[..., None]
+        return [Batch(*(a.astype(np.int64) for a in micro)) for micro in zip(ids, labels, positions, mask, strict=True)]
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=1)
+
+    @classmethod
+    def load(cls, path: Path) -> Job:
+        data = read_json_object(path)
+        selection = data.pop("selection")
+        selection |= {name: tuple(value) for name, value in selection.items() if isinstance(value, list)}
+        selection["taps"] = tuple(Tap(**{**tap, "kinds": tuple(tap["kinds"])}) for tap in selection["taps"])
+        recipe, parallel = Recipe(**data.pop("recipe")), Parallel(**data.pop("parallel"))
+        return cls(**data, recipe=recipe, parallel=parallel, selection=Selection(**selection))
