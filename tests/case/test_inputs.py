@@ -8,13 +8,14 @@ from safetensors.numpy import load_file, save_file
 from alignment.case.load import load_case
 from alignment.case.plan import make_plan
 from alignment.errors import AlignError
+from alignment.run.jobs import job_of
 from alignment.spec.job import IGNORED_LABEL, Job
 
 
 def job_in(folder, *overrides, case="glm52_fp32"):
     plan = make_plan(load_case(case, overrides))
     plan.write_inputs(folder)
-    return plan.job("torch", folder, folder / "dump", "cpu")
+    return job_of(plan, "torch", folder, folder / "dump", "cpu")
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from alignment.result import Finding, Result
 from alignment.run import reuse
 from alignment.run.completeness import expected_keys, require_complete
 from alignment.run.directory import prune, run_directory
+from alignment.run.jobs import job_of
 from alignment.run.progress import Progress
 from alignment.run.runner import Request, Runner
 from alignment.worker.code_state import code_file
@@ -24,7 +25,7 @@ from alignment.worker.code_state import code_file
 @pytest.mark.parametrize("kind", ["loss", "choice", "grad", "updated", "batch"])
 def test_a_dump_that_lacks_a_planned_tensor_is_an_error(tmp_path, kind):
     plan = make_plan(load_case("glm52", ["train.steps=5"]))
-    job, model = plan.job("torch", tmp_path, tmp_path, "cpu"), plan.sides["torch"].model
+    job, model = job_of(plan, "torch", tmp_path, tmp_path, "cpu"), plan.sides["torch"].model
     tensors = dict.fromkeys(expected_keys(job, model))
     assert require_complete(Dump(tmp_path, tensors), job, model) == set()
     del tensors[[key for key in tensors if key.kind == kind][-1]]
@@ -110,7 +111,7 @@ def test_a_variable_that_looks_secret_still_ends_reuse(tmp_path, runner_of):
     for number, value in enumerate(["first-value", "first-value", "other-value"]):
         runner = runner_of(tmp_path / str(number), f"sides.paddle.env.ROUTER_KEY={value}")
         assert value not in runner.prepared["paddle"].recorded["ROUTER_KEY"]
-        job = runner.plan.job("paddle", runner.directory, runner.directory, "cpu")
+        job = job_of(runner.plan, "paddle", runner.directory, runner.directory, "cpu")
         keys.append(reuse.reuse_key(job, runner.prepared["paddle"], "inputs"))
     assert keys[0] == keys[1] != keys[2]
 

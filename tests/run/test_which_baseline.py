@@ -24,7 +24,7 @@ TENSORS = [("output", "model.norm"), ("grad", "lm_head.weight"), ("loss", "loss"
 
 def dump(plan, value):
     keys = [Key(step, None, *each) for step in range(1, plan.case.train.steps + 1) for each in TENSORS]
-    wanted = [key for key in keys if plan.wanted("a")(key.step, key.kind, key.name)]
+    wanted = [key for key in keys if plan.sides["a"].selection.wants(key.step, key.kind, key.name)]
     return Dump(Path(), {key: Tensor.of(key, np.array(value)) for key in wanted})
 
 

@@ -12,6 +12,7 @@ import alignment
 from alignment.case.load import load_case
 from alignment.case.plan import make_plan
 from alignment.launch.setup import Environment
+from alignment.run.jobs import job_of
 
 CHECKS = Path(__file__).with_name("in_torch.py")
 pytestmark = pytest.mark.stack
@@ -22,7 +23,7 @@ def failures(tmp_path_factory):
     folder = tmp_path_factory.mktemp("in_torch")
     plan = make_plan(load_case("glm52_fp32", ["train.steps=2", "model.num_hidden_layers=2", "data.length=21"]))
     plan.write_inputs(folder / "inputs")
-    (folder / "job.json").write_text(plan.job("torch", folder / "inputs", folder / "dump", "cpu").to_json())
+    (folder / "job.json").write_text(job_of(plan, "torch", folder / "inputs", folder / "dump", "cpu").to_json())
     # Megatron catches only ImportError, so one look at any of these would end the process.
     for package in ("transformer_engine", "apex", "amp_C"):
         (folder / "site" / package).mkdir(parents=True)
