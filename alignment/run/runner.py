@@ -53,6 +53,7 @@ class Request:
     selection: dict[str, Any] = field(default_factory=dict)
     against: Dump | None = None  # isolate against this
     pad_multiple: int | None = None
+    reweigh: tuple[tuple[int, int, float], ...] = ()  # (step, microbatch, the factor on its share of the gradient)
     fresh: bool = False  # it is to repeat another run, so it shares neither a dump nor a parent process with that one
 
     @property
