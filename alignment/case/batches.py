@@ -26,7 +26,7 @@ def _seeded_samples(data: Data, vocab: int, rows: int) -> Iterator[Sample]:
         yield Sample([token % vocab for token in tokens[: length + 1]], [i >= masked for i in range(length + 1)])
 
 
-def write_batches(data: Data, shape: tuple[int, int, int], vocab: int, tokenizer: Path, path: Path) -> None:
+def write_batches(data: Data, shape: tuple[int, int, int], vocab: int, tokenizer: Path | None, path: Path) -> None:
     """Write `shape` = (steps, microbatches, rows). Fewer steps are a prefix of more; a short file repeats."""
     steps, microbatches, rows = shape
     if data.path:

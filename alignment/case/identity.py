@@ -42,8 +42,8 @@ def as_written(plan: Plan) -> Written:
         return Written(_digests(now), plan.case.train.steps, [])
     try:
         case = load_case(loaded.path, backend=loaded.backend).case
-        source = plan.source if repr(case.model) == repr(plan.case.model) else model_source(case.model, loaded.path)
-        same_folder = source.folder and source.folder == plan.source.folder
+        source = plan.source if repr(case.model) == repr(plan.case.model) else model_source(case, loaded.path)
+        same_folder = source and plan.source and source.folder and source.folder == plan.source.folder
         before = _parts(case, source, weights if same_folder else _weights(source))
     except AlignError:  # the file works only with its overrides, as when they say where its model is
         keys = [override.partition("=")[0].strip() for override in loaded.overrides]
@@ -54,13 +54,15 @@ def as_written(plan: Plan) -> Written:
     return Written(_digests(before), case.train.steps, [name for name in ours if ours[name] != theirs[name]])
 
 
-def _weights(source: ModelSource) -> str | int:
+def _weights(source: ModelSource | None) -> str | int:
+    if source is None:
+        return 0
     return digest_of_files(weight_files(source.folder)) if source.folder else source.seed
 
 
-def _parts(case: Case, source: ModelSource, weights: str | int) -> dict[str, Any]:
+def _parts(case: Case, source: ModelSource | None, weights: str | int) -> dict[str, Any]:
     """Keys that are at their defaults are left out, so that a key added in a later release makes nothing stale."""
-    config = {key: value for key, value in source.config.items() if key != "transformers_version"}
+    config = {key: value for key, value in (source.config if source else {}).items() if key != "transformers_version"}
     samples = [line.strip() for line in read_text(Path(case.data.path)).split("\n")] if case.data.path else None
     return {
         "model": [config, weights],

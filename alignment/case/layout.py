@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from alignment.reference.architecture import Architecture
 from alignment.spec.job import Parallel, Recipe
+from alignment.spec.model import ModelConfig
 
 
 def pad_multiple(parallel: Parallel) -> int:
@@ -13,30 +13,31 @@ def pad_multiple(parallel: Parallel) -> int:
     return 2 * parallel.tp if parallel.sp else 1
 
 
-def layout_problems(parallel: Parallel, model: Architecture, recipe: Recipe) -> Iterator[str]:
+def layout_problems(parallel: Parallel, model: ModelConfig, recipe: Recipe) -> Iterator[str]:
+    """A check that needs a fact which the config does not give is left to the library."""
     tp, ep, pp, dp = parallel.tp, parallel.ep, parallel.pp, parallel.dp
     by_tp = {"attention heads": model.heads, "key-value heads": model.kv_heads}
-    by_tp |= {key: model.size(key) for key in ("vocab_size", "intermediate_size")}
-    if model.shared_experts:
+    by_tp |= {str(model.key(fact)): model.fact(fact) for fact in ("vocab", "mlp_size")}
+    if model.shared_experts and model.expert_size:
         by_tp["the shared experts' width"] = model.expert_size * model.shared_experts
     for what, count in by_tp.items():
-        if count % tp:
+        if count and count % tp:
             yield f"{what} ({count}) cannot be divided over tp={tp}"
     if tp > 1 and model.experts and not parallel.sp:
         yield "an MoE model under tp needs sp: true"
     if parallel.sp and recipe.pad_multiple and recipe.pad_multiple % tp:
         yield f"train.pad_multiple ({recipe.pad_multiple}) must be a multiple of tp={tp} under sp"
-    if ep > 1 and not model.experts:
+    if ep > 1 and model.experts == 0:
         yield f"ep={ep} needs a model with experts"
-    elif model.experts % ep:
+    elif model.experts and model.experts % ep:
         yield f"experts ({model.experts}) cannot be divided over ep={ep}"
     if tp * dp % ep:
         yield f"ep={ep} must divide tp x dp ({tp * dp})"
     if recipe.microbatches % dp:
         yield f"train.microbatches ({recipe.microbatches}) cannot be divided over dp={dp}"
-    if model.layers % pp:
+    if model.layers and model.layers % pp:
         yield f"layers ({model.layers}) cannot be divided over pp={pp}"
-    elif model.family.indexer:
+    elif model.layers and model.has_indexer:
         for stage, first in enumerate(range(0, model.layers, model.layers // pp)):
             if not model.owns_indexer(first):
                 yield f"pipeline stage {stage} would start on layer {first}, which shares an earlier layer's indexer"

@@ -1,4 +1,4 @@
-# The config.json of each tiny model. Keys that the stacks default differently are spelt out.
+# The config.json of each type that the reference model builds. Keys that the stacks default differently are spelt out.
 llama: &base
   model_type: llama
   architectures: [LlamaForCausalLM]

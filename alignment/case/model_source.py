@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from alignment.case.library import Transformers
+from alignment.case.schema import Case
 from alignment.case.tiny import miniatures, write_tiny_weights
 from alignment.dump.checkpoint import INDEX, WEIGHTS, open_checkpoint, weight_files
+from alignment.dump.model import Shape
 from alignment.errors import AlignError, did_you_mean
 from alignment.files import read_json_object, write_atomic
 from alignment.reference.architecture import Architecture
+from alignment.spec.backends import BACKENDS
+from alignment.spec.model import ModelConfig
 
 _MTP_KEY, _MTP_ALIAS = "num_nextn_predict_layers", "mtp_num_layers"
 # Keys that a case may add although neither its checkpoint nor any miniature has them.
@@ -24,44 +31,111 @@ _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "special_tokens_ma
 @dataclass(frozen=True)
 class ModelSource:
     config: dict[str, Any]  # with the case's overrides, but no side's
-    folder: Path | None  # None for a tiny model
+    library: Transformers
+    folder: Path | None = None  # None for a tiny model
     seed: int = 0
+    shapes: dict[str, Shape] = field(default_factory=dict)  # of a tiny model
+    tables: dict[str, Any] = field(default_factory=dict)  # the values of its tensors of whole numbers
+    spare_ids: int = 0  # at the end of its vocabulary, which batches leave unused
+
+    def tensors(self) -> dict[str, Shape]:
+        """The names and shapes in the checkpoint, with those that training skips."""
+        return self._stored if self.folder else self.shapes
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, Shape]:
+        assert self.folder
+        return {name: tensor.shape for name, tensor in open_checkpoint(self.folder).items()}
 
     def write_weights(self, folder: Path) -> Path:
         """The folder that holds the weights. A tiny model's are generated into `folder`."""
         if self.folder:
             return self.folder
-        write_tiny_weights(Architecture(self.config), self.seed, folder / WEIGHTS)
+        write_tiny_weights(self.shapes, self.seed, folder / WEIGHTS, self.tables)
         return folder
 
+    def config_with(self, overrides: dict[str, Any], prefix: str) -> dict[str, Any]:
+        """A side's config. If it has fewer layers than the checkpoint, its lists by layer end where it does."""
+        model = ModelConfig(_override(self.config, overrides, self.library, prefix), self.library.where)
+        layers = model.layers
+        listed = {key: value for key, value in model.text.items() if key.endswith("layer_types") and value}
+        longer = {key: value for key, value in listed.items() if isinstance(value, list) and len(value) > (layers or 0)}
+        return model.with_keys({key: value[:layers] for key, value in longer.items()})
 
-def model_source(section: dict[str, Any], where: object) -> ModelSource:
-    overrides = dict(section)
+
+def model_source(case: Case, where: object) -> ModelSource | None:
+    if case.model is None:
+        return None
+    on_torch = [side for side in case.sides.values() if side.backend and BACKENDS[side.backend].framework == "torch"]
+    library = Transformers(where, next((side.python for side in on_torch if side.python), None))
+    overrides = dict(case.model)
     path, tiny, seed = overrides.pop("path", None), overrides.pop("tiny", None), overrides.pop("seed", 0)
     if type(seed) is not int:
         raise AlignError(f"{where}: model.seed must be a whole number, found {seed!r}")
     if path is not None:
         folder = find_checkpoint(str(path), f"{where}: model.path")
         config = _fold_mtp_alias(read_json_object(folder / "config.json"), folder / "config.json")
-        return ModelSource(override_config(config, overrides, where, "model."), folder)
-    known = miniatures()
-    if not isinstance(tiny, str) or tiny not in known:
-        raise AlignError(f"{where}: model needs `path`, or `tiny` as one of {', '.join(known)}; found {tiny!r}")
-    return ModelSource(override_config(known[tiny], overrides, where, "model."), None, seed)
+        return ModelSource(_override(config, overrides, library, "model."), library, folder)
+    if not isinstance(tiny, str):
+        raise AlignError(f"{where}: model needs `path`, or `tiny` as a model type such as qwen3_moe; found {tiny!r}")
+    if tiny in miniatures():
+        config = _override(miniatures()[tiny], overrides, library, "model.")
+        return ModelSource(config, library, seed=seed, shapes=_written_out_shapes(config, library))
+    answer = library.ask("miniature", tiny, tiny, _fold_mtp_alias(overrides, where))
+    _check_overrides({}, overrides, {*answer["keys"], _MTP_KEY, _MTP_ALIAS}, where, "model.")
+    return ModelSource(answer["config"], library, None, seed, _shapes(answer), answer["tables"], answer["spare_ids"])
 
 
-def override_config(config: dict[str, Any], overrides: dict[str, Any], where: object, prefix: str) -> dict[str, Any]:
-    known = {*config, *_OPTIONAL_KEYS, *(key for tiny in miniatures().values() for key in tiny)}
+def _shapes(answer: dict[str, Any]) -> dict[str, Shape]:
+    return {name: tuple(shape) for name, shape in answer["shapes"].items()}
+
+
+def _written_out_shapes(config: dict[str, Any], library: Transformers) -> dict[str, Shape]:
+    """The reference model's tensors, unless the config has been given something that only transformers knows."""
+    model = Architecture(config, library.where)
+    plain_queries = model.family.latent_attention and config["q_lora_rank"] is None
+    if config.keys() <= _usual_keys() and not plain_queries:
+        return model.tensors()
+    shapes = _shapes(library.ask("describe", model.model_type, config))
+    if not model.mtp_layers:
+        return shapes
+    without_mtp = Architecture(config | {_MTP_KEY: 0}).tensors()  # transformers builds no MTP layer
+    return shapes | {name: shape for name, shape in model.tensors().items() if name not in without_mtp}
+
+
+def _usual_keys() -> set[str]:
+    return {*_OPTIONAL_KEYS, *(key for tiny in miniatures().values() for key in tiny)}
+
+
+def _override(config: dict[str, Any], overrides: dict[str, Any], library: Transformers, prefix: str) -> dict[str, Any]:
+    """A key goes to `text_config` where there is one, unless only the outer config has it."""
+    if not overrides:
+        return config
+    model, where = ModelConfig(config, library.where), library.where
+    known = {*config, *model.text, _MTP_KEY, _MTP_ALIAS}
+    if model.model_type in miniatures():
+        known |= _usual_keys()
+    if not overrides.keys() <= known:
+        known |= library.keys(model.model_type) or _usual_keys()
+    _check_overrides(config | model.text, overrides, known, where, prefix)
+    overrides = _fold_mtp_alias(overrides, where)
+    outer = {key: value for key, value in overrides.items() if key in config}
+    inner = {key: value for key, value in overrides.items() if key in model.text or key not in config}
+    if "rope_theta" in inner and isinstance(rope := (model.text | inner).get("rope_parameters"), dict):
+        inner["rope_parameters"] = rope | {"rope_theta": inner["rope_theta"]}
+    return model.with_keys(inner) | ({} if model.text is config else outer)
+
+
+def _check_overrides(
+    config: dict[str, Any], overrides: dict[str, Any], known: Collection[str], where: object, prefix: str
+) -> None:
     for key, value in overrides.items():
         if key not in known:
             raise AlignError(f"{where}: unknown key {prefix}{key}{did_you_mean(key, known)}")
-        is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
-        if isinstance(config.get(key), int | float) and not (is_number or value is None):
+        if isinstance(value, float) and not math.isfinite(value):
+            raise AlignError(f"{where}: {prefix}{key} must be a finite number, found {value!r}")
+        if isinstance(config.get(key), int | float) and not isinstance(value, int | float | None):
             raise AlignError(f"{where}: {prefix}{key} must be like {json.dumps(config[key])}, found {value!r}")
-    merged = config | _fold_mtp_alias(overrides, where)
-    if "rope_theta" in overrides and isinstance(merged.get("rope_parameters"), dict):
-        merged["rope_parameters"] = merged["rope_parameters"] | {"rope_theta": overrides["rope_theta"]}
-    return merged
 
 
 def _fold_mtp_alias(config: dict[str, Any], where: object) -> dict[str, Any]:
@@ -89,21 +163,17 @@ def find_checkpoint(name: str, where: object) -> Path:
         raise AlignError(f"{where} {name} is no folder, and the hub did not give it: {reason}") from None
 
 
-def check_weights(model: Architecture, weights: Path) -> dict[str, str]:
-    """Refuse a checkpoint that does not fill the model exactly. Returns the tensors that are skipped, with reasons."""
+def check_weights(model: Architecture, weights: Path) -> None:
+    """Refuse a checkpoint that does not fill the reference model exactly."""
     stored, needed = open_checkpoint(weights), model.tensors()
     if missing := [name for name in needed if name not in stored]:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise AlignError(f"{weights}: the checkpoint lacks the tensor {missing[0]}{more}")
-    skipped = {}
     for name, tensor in stored.items():
         if name in needed and tensor.shape != needed[name]:
             raise AlignError(f"{weights}: {name} is {list(tensor.shape)}, but the config needs {list(needed[name])}")
-        if name not in needed:
-            if not (reason := model.why_skipped(name)):
-                raise AlignError(f"{weights}: the model has no place for the checkpoint's tensor {name}")
-            skipped[name] = reason
-    return skipped
+        if name not in needed and not model.why_skipped(name):
+            raise AlignError(f"{weights}: the model has no place for the checkpoint's tensor {name}")
 
 
 def link_checkpoint(weights: Path, config: dict[str, Any], folder: Path) -> None:

@@ -12,14 +12,17 @@ from alignment.capture.selection import Selection
 from alignment.case.batches import write_batches
 from alignment.case.layout import layout_problems, pad_multiple
 from alignment.case.load import LoadedCase
-from alignment.case.model_source import ModelSource, check_weights, link_checkpoint, model_source, override_config
+from alignment.case.model_source import ModelSource, check_weights, link_checkpoint, model_source
 from alignment.case.schema import Case, Side
 from alignment.case.selection import selection_of
 from alignment.errors import AlignError
-from alignment.reference.architecture import Architecture
+from alignment.reference.architecture import FAMILIES, Architecture
 from alignment.spec.backends import BACKENDS
 from alignment.spec.job import Parallel, Recipe
+from alignment.spec.model import ModelConfig
 from alignment.validation import validate
+
+DEFAULT_VOCABULARY = 256  # of the batches of a case that has no model
 
 _SHARED_TRAIN_KEYS = ("steps", "microbatches", "micro_batch_size")
 
@@ -29,7 +32,7 @@ class SidePlan:
     name: str
     side: Side
     backend: str
-    model: Architecture
+    model: ModelConfig | None  # an `Architecture` on the `paddle` backend; None if the case has no model
     recipe: Recipe
     parallel: Parallel
     selection: Selection
@@ -40,7 +43,7 @@ class SidePlan:
 @dataclass(frozen=True)
 class Plan:
     loaded: LoadedCase
-    source: ModelSource
+    source: ModelSource | None  # None if the case has no model
     sides: dict[str, SidePlan]  # the reference first
     pad_multiple: int
 
@@ -50,13 +53,18 @@ class Plan:
 
     def write_inputs(self, folder: Path) -> dict[str, str]:
         """Write the checkpoint views and batches. Returns the checkpoint tensors that are skipped, with reasons."""
-        weights = self.source.write_weights(folder / "weights")
+        source, train = self.source, self.case.train
+        weights = source.write_weights(folder / "weights") if source else None
+        models = {name: side.model for name, side in self.sides.items() if side.model}
         skipped: dict[str, str] = {}
-        for name, side in self.sides.items():
-            skipped |= check_weights(side.model, weights)
-            link_checkpoint(weights, side.model.config, folder / f"checkpoint.{name}")
-        train = self.case.train
-        vocab = min(side.model.size("vocab_size") for side in self.sides.values())
+        for name, model in models.items():
+            assert source and weights
+            if isinstance(model, Architecture):  # a library's model is checked by its driver, as it loads
+                check_weights(model, weights)
+            skipped |= {tensor: reason for tensor in source.tensors() if (reason := model.why_skipped(tensor))}
+            link_checkpoint(weights, model.config, folder / f"checkpoint.{name}")
+        vocab = min((model.vocab for model in models.values() if model.vocab), default=DEFAULT_VOCABULARY)
+        vocab -= source.spare_ids if source else 0
         shape = (train.steps, train.microbatches, train.micro_batch_size)
         try:
             write_batches(self.case.data, shape, vocab, weights, folder / "batches.npz")
@@ -72,21 +80,23 @@ def case_padding(case: Case) -> int:
 
 def make_plan(loaded: LoadedCase) -> Plan:
     case = loaded.case
-    source = model_source(case.model, loaded.path)
+    source = model_source(case, loaded.path)
     multiple = case_padding(case)
     sides = {name: _plan_side(loaded, name, source, multiple) for name in case.sides}
     for side in sides.values():
         if side.side.command:
             continue
-        if problems := [*_backend_problems(side, case), *layout_problems(side.parallel, side.model, side.recipe)]:
+        assert side.model
+        layout = layout_problems(side.parallel, side.model, side.recipe)
+        if problems := [*_backend_problems(side, side.model, case), *_optimizer_problems(side), *layout]:
             raise AlignError(f"{loaded.path}: side {side.name} cannot run: " + "; ".join(problems))
     return Plan(loaded, source, sides, multiple)
 
 
-def _plan_side(loaded: LoadedCase, name: str, source: ModelSource, multiple: int) -> SidePlan:
+def _plan_side(loaded: LoadedCase, name: str, source: ModelSource | None, multiple: int) -> SidePlan:
     case, where = loaded.case, loaded.path
     side = case.sides[name]
-    model = Architecture(override_config(source.config, side.model, where, f"sides.{name}.model."), where)
+    model = _side_model(side, name, source, where)
     train = validate(Recipe, vars(case.train) | side.train, where, f"sides.{name}.train.")
     for key in _SHARED_TRAIN_KEYS:
         if getattr(train, key) != getattr(case.train, key):
@@ -104,16 +114,44 @@ def _plan_side(loaded: LoadedCase, name: str, source: ModelSource, multiple: int
     return SidePlan(name, side, side.backend or "", model, recipe, side.parallel, selection, accurate, deterministic)
 
 
-def _backend_problems(side: SidePlan, case: Case) -> Iterator[str]:
+def _side_model(side: Side, name: str, source: ModelSource | None, where: Path) -> ModelConfig | None:
+    if source is None:
+        uses = {
+            f"is the backend {side.backend}": side.backend,
+            "overrides keys of the model": side.model,
+            "has {checkpoint} in its command": any("{checkpoint}" in word for word in side.command or ()),
+        }
+        if use := next((use for use, present in uses.items() if present), None):
+            raise AlignError(f"{where}: missing key model, which is needed because side {name} {use}")
+        return None
+    config = source.config_with(side.model, f"sides.{name}.model.")
+    if side.backend != "paddle":
+        return ModelConfig(config, where)
+    if (model_type := config.get("model_type")) not in FAMILIES:
+        raise AlignError(
+            f"{where}: side {name} cannot run: backend paddle is this project's reference model, which builds"
+            f" {', '.join(FAMILIES)}, not {model_type}; the backend paddleformers builds what that library has"
+        )
+    return Architecture(config, where)
+
+
+def _optimizer_problems(side: SidePlan) -> Iterator[str]:
+    if side.side.optimizer and BACKENDS[side.backend].framework != "paddle":
+        yield f"backend {side.backend} has its own optimizer; the key `optimizer` is for paddle and paddleformers"
+    elif side.side.optimizer == "paddle" and side.parallel.world_size > 1:
+        yield f"`optimizer: paddle` runs on one rank, and this layout has {side.parallel.world_size}"
+
+
+def _backend_problems(side: SidePlan, model: ModelConfig, case: Case) -> Iterator[str]:
     backend, name = BACKENDS[side.backend], side.backend
-    if side.model.model_type not in backend.model_types:
-        yield f"backend {name} builds {', '.join(backend.model_types)}, not {side.model.model_type}"
     if unsupported := backend.unsupported(side.parallel):
         yield f"backend {name} does not support {', '.join(unsupported)}"
     if case.precision not in backend.precisions:
         yield f"backend {name} does not run in {case.precision}"
-    if not backend.extra_losses and (side.model.mtp_layers or side.recipe.indexer_loss_weight):
-        remedy = "--set model.num_nextn_predict_layers=0 --set train.indexer_loss_weight=0"
+    if not backend.extra_losses and (model.mtp_layers or side.recipe.indexer_loss_weight):
+        remedy = (
+            f"--set model.{model.key('mtp_layers') or 'num_nextn_predict_layers'}=0 --set train.indexer_loss_weight=0"
+        )
         yield f"backend {name} has neither MTP nor the indexer loss; use {remedy}"
     # numpy takes 32 bits. Megatron needs a positive seed, and adds 1009 to it for each pipeline stage.
     lowest, highest = (1, 2**32 - 1 - 1009 * (side.parallel.pp - 1)) if name == "megatron" else (0, 2**32 - 1)

@@ -74,7 +74,7 @@ class Capture(Strict):
 
 class Case(Strict):
     description: str = ""
-    model: dict[str, Any]
+    model: dict[str, Any] | None = None  # None: both sides are commands, which bring their own
     data: Data = Data()
     train: Recipe = Recipe()
     precision: Precision = "lifted"

@@ -8,16 +8,20 @@ from alignment.capture.selection import Selection
 from alignment.case.load import LoadedCase
 from alignment.case.taps import taps_of
 from alignment.errors import AlignError
-from alignment.reference.architecture import Architecture
+from alignment.reference.architecture import FAMILIES, Architecture
 from alignment.spec.job import Recipe
+from alignment.spec.model import ModelConfig
 
 
-def selection_of(loaded: LoadedCase, model: Architecture, recipe: Recipe) -> Selection:
+def selection_of(loaded: LoadedCase, model: ModelConfig | None, recipe: Recipe) -> Selection:
     capture, last = loaded.case.capture, recipe.steps
     chosen = range(1, last + 1) if capture.steps == "all" else capture.steps or (1, 2, 3, last)
     steps = tuple(sorted({step for step in chosen if step <= last}))
     if not steps or capture.steps == ():
         raise AlignError(f"{loaded.path}: capture.steps names none of the {last} steps that run")
+    if model is None or model.model_type not in FAMILIES:
+        return Selection(steps, capture.include, capture.exclude, ())
+    model = Architecture(model.config, loaded.path)
     taps = tuple(taps_of(model, indexer_loss=recipe.indexer_loss_weight > 0))
     names = [*(tap.name for tap in taps), *model.tensors()]
     for pattern in capture.include:

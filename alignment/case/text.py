@@ -19,7 +19,7 @@ class Sample(NamedTuple):
     trained: list[bool]  # whether predicting each token counts towards the loss
 
 
-def text_samples(path: Path, checkpoint: Path, length: int) -> Iterator[Sample]:
+def text_samples(path: Path, checkpoint: Path | None, length: int) -> Iterator[Sample]:
     """Each line's tokens, cut to `length` inputs. A chat trains on the assistant's turns only."""
     encode, render = _encoder(checkpoint), _chat_renderer(checkpoint)
     lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
@@ -51,14 +51,15 @@ def _text_and_trained_spans(item: Any, render: Render, where: str) -> tuple[str,
     return render(turns, False), [(len(render(turns[:i], True)), len(render(turns[: i + 1], False))) for i in replies]
 
 
-def _encoder(checkpoint: Path) -> Encode:
+def _encoder(checkpoint: Path | None) -> Encode:
     """The checkpoint's tokenizer; UTF-8 bytes for one that has none, such as a tiny model."""
-    path = checkpoint / "tokenizer.json"
 
     def encode_bytes(text: str) -> tuple[list[int], list[Span]]:
         return list(text.encode()), [(i, i + 1) for i, character in enumerate(text) for _ in character.encode()]
 
-    if not path.exists():
+    if checkpoint is None:
+        return encode_bytes
+    if not (path := checkpoint / "tokenizer.json").exists():
         if any(checkpoint.glob("tokenizer*")):
             raise AlignError(f"{checkpoint}: data.path needs its tokenizer saved as tokenizer.json")
         return encode_bytes
@@ -76,13 +77,14 @@ def _encoder(checkpoint: Path) -> Encode:
     return encode
 
 
-def _chat_renderer(checkpoint: Path) -> Render:
+def _chat_renderer(checkpoint: Path | None) -> Render:
     from jinja2 import TemplateError
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    config_file, template_file = checkpoint / "tokenizer_config.json", checkpoint / "chat_template.jinja"
-    config = read_json_object(config_file) if config_file.exists() else {}
-    source = read_text(template_file) if template_file.exists() else config.get("chat_template")
+    files = {path.name: path for path in checkpoint.iterdir()} if checkpoint else {}
+    config_file, template_file = files.get("tokenizer_config.json"), files.get("chat_template.jinja")
+    config = read_json_object(config_file) if config_file else {}
+    source = read_text(template_file) if template_file else config.get("chat_template")
     if not isinstance(source, str):
         source = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
         source += "{% if add_generation_prompt %}assistant: {% endif %}"

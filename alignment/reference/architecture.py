@@ -1,14 +1,14 @@
-"""A Hugging Face config.json read as the structure of a model. Absent keys take Hugging Face's defaults."""
+"""What the project's reference model builds from a config.json. Absent keys take Hugging Face's defaults."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from alignment.dump.model import Shape
 from alignment.errors import AlignError
+from alignment.spec.model import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -35,52 +35,31 @@ FAMILIES = {
 }
 
 
-class Architecture:
-    """MTP layers are numbered after the decoder's, as checkpoints store them."""
+class Architecture(ModelConfig):
+    """A config of one of `FAMILIES`, of which every fact is known."""
+
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    experts: int
+    expert_size: int
 
     def __init__(self, config: dict[str, Any], where: object = "config.json") -> None:
-        self.config, self._where = config, where
-        self.model_type = str(config.get("model_type"))
+        super().__init__(config, where)
         if self.model_type not in FAMILIES:
-            raise AlignError(f"{where}: model_type {self.model_type!r} is not one of {', '.join(FAMILIES)}")
+            raise AlignError(f"{where}: the reference model builds {', '.join(FAMILIES)}, not {self.model_type!r}")
         self.family = FAMILIES[self.model_type]
-        self.layers, self.hidden = self.size("num_hidden_layers"), self.size("hidden_size")
-        self.heads = self.size("num_attention_heads")
-        self.kv_heads = self.size("num_key_value_heads", self.heads)
-        self.head_dim = self.size("head_dim", self.hidden // self.heads)
-        self.mtp_layers = self.size("num_nextn_predict_layers", 0)
-        self.experts = self.size("n_routed_experts", config.get("num_local_experts")) if self.family.moe else 0
-        self.shared_experts = self.size("n_shared_experts", 0)
-        self.tied = bool(config.get("tie_word_embeddings"))
+        for needed in ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size"):
+            self.size(needed)
+        self.experts = self.size("n_routed_experts", self.experts or None) if self.family.moe else 0
+        self.has_indexer = self.family.indexer
         self.qk_norm = self.family.qk_norm if config.get("use_qk_norm", self.family.qk_norm == "projection") else None
-
-    def size(self, key: str, default: int | None = None) -> int:
-        """A count from the config. Only a key whose default is 0 may be 0."""
-        value = self.config.get(key)
-        value = default if value is None else value
-        if type(value) is not int or value < (0 if default == 0 else 1):
-            raise AlignError(f"{self._where}: {key} must be a positive whole number, found {value!r}")
-        return value
-
-    @property
-    def expert_size(self) -> int:
-        return self.size("moe_intermediate_size", self.size("intermediate_size"))
 
     def is_moe(self, layer: int) -> bool:
         dense = self.size("first_k_dense_replace", 0)
         return bool(self.family.moe) and min(layer, self.layers - 1) >= dense
-
-    def owns_indexer(self, layer: int) -> bool:
-        """False for a layer that reuses the choices of the last layer that owns one."""
-        if not self.family.indexer or layer >= self.layers:
-            return self.family.indexer
-        listed = self.config.get("indexer_types") or self.config.get("index_topk_pattern") or ()
-        if not isinstance(listed, list | tuple | str):
-            raise AlignError(f"{self._where}: indexer_types or index_topk_pattern must list layers, found {listed!r}")
-        if layer < len(listed):
-            return listed[layer] in ("full", "F")
-        offset = self.size("index_skip_topk_offset", 0) if "index_skip_topk_offset" in self.config else 2
-        return max(layer + 1 - max(offset, 1), 0) % self.size("index_topk_freq", 1) == 0
 
     def tensors(self) -> dict[str, Shape]:
         """Every parameter and buffer that training reads, under its checkpoint name."""
@@ -92,24 +71,6 @@ class Architecture:
         if not self.tied:
             shapes["lm_head.weight"] = (vocab, self.hidden)
         return shapes
-
-    @staticmethod
-    def is_buffer(name: str) -> bool:
-        """A tensor that has no gradient and that the optimizer leaves alone."""
-        return name.endswith("e_score_correction_bias")
-
-    def why_skipped(self, name: str) -> str | None:
-        """The reason that training does not read a checkpoint's tensor; None if there is none."""
-        layer = re.match(r"model\.layers\.(\d+)\.(.*)", name)
-        if layer and int(layer[1]) >= self.layers + self.mtp_layers:
-            return "a layer beyond those trained"
-        if layer and layer[2] in ("embed_tokens.weight", "shared_head.head.weight"):
-            return "MTP's copy of a shared weight"
-        if layer and ".indexer." in name and self.family.indexer and not self.owns_indexer(int(layer[1])):
-            return "the layer shares another's indexer"
-        if name == "lm_head.weight" and self.tied:
-            return "tied to the embedding"
-        return "computed from the config" if name.endswith("rotary_emb.inv_freq") else None
 
     def _layer(self, layer: int) -> Iterator[tuple[str, Shape]]:
         hidden = self.hidden

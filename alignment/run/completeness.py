@@ -9,11 +9,13 @@ from alignment.dump.model import Dump
 from alignment.errors import AlignError
 from alignment.reference.architecture import Architecture, mtp_loss_name
 from alignment.spec.job import Batch, Job
+from alignment.spec.model import ModelConfig
 
 _OPTIMIZER_SCALARS = ("optimizer.grad_norm", "optimizer.clip_factor", "optimizer.lr")
 
 
-def expected_keys(job: Job, model: Architecture) -> Iterator[Key]:
+def expected_keys(job: Job, config: ModelConfig | None) -> Iterator[Key]:
+    model = Architecture(config.config if config else {})
     per_micro = [("batch", name) for name in Batch._fields]
     per_micro += [
         (kind, f"{tap.name}.loss" if kind == "loss" else tap.name)
@@ -35,7 +37,7 @@ def expected_keys(job: Job, model: Architecture) -> Iterator[Key]:
                 yield from (Key(step, micro, kind, name) for micro in range(job.recipe.microbatches))
 
 
-def require_complete(dump: Dump, job: Job, model: Architecture) -> set[Key]:
+def require_complete(dump: Dump, job: Job, model: ModelConfig | None) -> set[Key]:
     """Raise if a tensor is missing, but for activation gradients, which are returned: a cut graph is a finding."""
     missing = [key for key in expected_keys(job, model) if key not in dump.tensors]
     if lacking := [key for key in missing if key.kind not in ("input_grad", "output_grad")]:

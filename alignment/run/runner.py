@@ -107,7 +107,7 @@ class Runner:
     def _workers(self) -> int:
         needed = 0
         for side in self.plan.sides.values():
-            parameters = sum(map(math.prod, side.model.tensors().values()))
+            parameters = sum(map(math.prod, self.plan.source.tensors().values())) if self.plan.source else 0
             needed += side.parallel.world_size * _BYTES_A_RANK + side.parallel.dp * parameters * _BYTES_A_PARAMETER
         # Two copies of a user's command might want the same port or folder.
         alone = self._has_command or any(side.hosts for side in self.prepared.values())

@@ -21,7 +21,7 @@ TEXTS = [
 
 model = Path("model")
 config = miniatures()["glm4_moe"] | {"num_hidden_layers": 2}
-write_tiny_weights(Architecture(config), 0, model / "model.safetensors")
+write_tiny_weights(Architecture(config).tensors(), 0, model / "model.safetensors")
 (model / "config.json").write_text(json.dumps(config, indent=1))
 
 alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -25,7 +25,7 @@ def make(tmp_path):
     def checkpoint(family="glm_moe_dsa", **changes):
         config = miniatures()[family] | (GLM if family == "glm_moe_dsa" else {}) | changes
         folder = tmp_path / family
-        write_tiny_weights(Architecture(config), 0, folder / "model.safetensors")
+        write_tiny_weights(Architecture(config).tensors(), 0, folder / "model.safetensors")
         (folder / "config.json").write_text(json.dumps(config))
         return folder
 
@@ -55,7 +55,7 @@ def test_layers_experts_and_mtp_are_renumbered(cli, make, out):
         (source / name).write_text(name)
     assert cli("cut", source, out, "--layers", "0,5-7", "--experts", "1,4-5,7").status == 0
     old, new, config = tensors_of(source), tensors_of(out), config_of(out)
-    assert check_weights(Architecture(config), out) == {}
+    check_weights(Architecture(config), out)
     for before, after in ((5, 1), (8, 4)):
         was, now = f"model.layers.{before}.mlp", f"model.layers.{after}.mlp"
         assert np.array_equal(new[f"{now}.experts.1.up_proj.weight"], old[f"{was}.experts.4.up_proj.weight"])
@@ -76,7 +76,7 @@ def test_both_stacks_read_the_same_indexer_sharing(cli, make, out, layers, owner
     config = config_of(out)
     model = Architecture(config)
     assert spell(listed_owners(model)) == spell(megatron_owners(model)) == config["index_topk_pattern"] == owners
-    assert check_weights(model, out) == {}
+    check_weights(model, out)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_shards_in_and_out_and_only_those_that_are_needed(cli, make, out, tmp_pa
         (sharded / file).unlink()
     assert min(unneeded) in cli("cut", sharded, out, "--layers", 4).err
     assert cli("cut", sharded, out, "--layers", 1).status == 0
-    assert check_weights(Architecture(config_of(out)), out) == {}
+    check_weights(Architecture(config_of(out)), out)
 
 
 def test_stacked_experts_and_quantisation_lists(cli, make, out):
