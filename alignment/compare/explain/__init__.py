@@ -2,6 +2,6 @@
 
 from alignment.compare.explain.evidence import Cause, Evidence
 from alignment.compare.explain.margins import flip_margins
-from alignment.compare.explain.table import explain
+from alignment.compare.explain.search import explain
 
 __all__ = ["Cause", "Evidence", "explain", "flip_margins"]

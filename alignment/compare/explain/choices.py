@@ -7,6 +7,7 @@ import numpy as np
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.margins import differing_rows, margins, members
 from alignment.compare.explain.pair import Pair, View
+from alignment.compare.explain.registry import Group, hypothesis
 from alignment.compare.explain.related import neighbours
 
 
@@ -19,6 +20,7 @@ def _rows(values: np.ndarray) -> np.ndarray:
     return values.reshape(-1, values.shape[-1])
 
 
+@hypothesis(Group.CHOICES, rank=20)
 def borrowed(pair: Pair) -> Cause | None:
     sources = [
         next((name for name, values in neighbours(pair) if not differing_rows(values, view.values).any()), None)
@@ -30,11 +32,13 @@ def borrowed(pair: Pair) -> Cause | None:
     return Cause("source", f"{pair.other.name} uses {sources[1]}{theirs}")
 
 
+@hypothesis(Group.CHOICES, rank=10)
 def count(pair: Pair) -> Cause | None:
     first, second = (int((view.values >= 0).sum(axis=-1).max()) for view in pair.views)
     return Cause("top-k", f"entries chosen: {pair.each(first, second)}") if first != second else None
 
 
+@hypothesis(Group.CHOICES, rank=30)
 def near_tie(pair: Pair) -> Cause | None:
     scores = pair.beside(pair.reference.dump, "scores")
     if scores is None:
@@ -59,6 +63,7 @@ def _is_top(view: View, scores: np.ndarray, slack: float) -> bool:
     )
 
 
+@hypothesis(Group.CHOICES, rank=40)
 def ranked_without_bias(pair: Pair) -> Cause | None:
     for suspect, witness in pair.suspects:
         scores = pair.beside(suspect.dump, "scores")

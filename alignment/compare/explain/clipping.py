@@ -10,6 +10,7 @@ import numpy as np
 from alignment.compare.explain.boxes import WINDOW, read_box
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import Pair, View, number
+from alignment.compare.explain.registry import Group, hypothesis
 from alignment.dump.model import Tensor, slabs
 
 MAX_GRADIENT_ELEMENTS = 1 << 27  # beyond this, reading every gradient again takes too long
@@ -19,6 +20,7 @@ def _is(pair: Pair, name: str) -> bool:
     return pair.key.kind == "optimizer" and pair.key.name == f"optimizer.{name}" and pair.a.size == 1
 
 
+@hypothesis(Group.VALUES, rank=40)
 def learning_rate(pair: Pair) -> Cause | None:
     if not _is(pair, "lr"):
         return None
@@ -41,6 +43,7 @@ def _clip_factors(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
             yield f"{number(limit)} / norm", limit / size
 
 
+@hypothesis(Group.VALUES, rank=50)
 def clip_formula(pair: Pair) -> Cause | None:
     return pair.contrast_numbers("clipping", "clip factor", _clip_factors) if _is(pair, "clip_factor") else None
 
@@ -71,5 +74,6 @@ def _norm_formulas(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
             yield f"with {name} counted twice", math.sqrt(total + square)
 
 
+@hypothesis(Group.VALUES, rank=60)
 def gradient_norm(pair: Pair) -> Cause | None:
     return pair.contrast_numbers("clipping", "gradient norm", _norm_formulas) if _is(pair, "grad_norm") else None

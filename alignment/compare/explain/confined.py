@@ -9,6 +9,7 @@ import numpy as np
 from alignment.compare.explain.boxes import read_box
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import Pair, norm, number, slope
+from alignment.compare.explain.registry import Group, hypothesis
 from alignment.dump.model import Tensor
 
 FEW = 4
@@ -62,6 +63,7 @@ def _per_token(pair: Pair, mask: np.ndarray) -> np.ndarray:
     return mask.reshape(mask.shape + (1,) * (pair.a.ndim - 2))
 
 
+@hypothesis(Group.PARTS, rank=10)
 def elements(pair: Pair) -> Cause | None:
     wrong = wrong_elements(pair)
     count = int(wrong.sum())
@@ -73,11 +75,13 @@ def elements(pair: Pair) -> Cause | None:
     return Cause("elements", f"confined to {where}: {pair.each(number(pair.a[first]), number(pair.b[first]))}")
 
 
+@hypothesis(Group.PARTS, rank=20)
 def padding(pair: Pair) -> Cause | None:
     mask = pair.batch("attention_mask")
     return None if mask is None else _confined(pair, "padding", "padding", _per_token(pair, mask == 0))
 
 
+@hypothesis(Group.PARTS, rank=30)
 def ignored_labels(pair: Pair) -> Cause | None:
     labels = pair.batch("labels")
     if labels is None or not _fills(pair, region := _per_token(pair, labels < 0)):
@@ -95,6 +99,7 @@ def _fills(pair: Pair, region: np.ndarray, share: float = 0.5) -> bool:
     )
 
 
+@hypothesis(Group.PARTS, rank=40)
 def routed_tokens(pair: Pair) -> Cause | None:
     """The tokens that differ are those for which a module nearby chose one entry."""
     parent = pair.key.name.rpartition(".")[0]
@@ -133,6 +138,7 @@ def _holders(pair: Pair, tensor: Tensor) -> list[int]:
     return sorted(set(holds))
 
 
+@hypothesis(Group.PARTS, rank=50)
 def one_rank(pair: Pair) -> Cause | None:
     wrong = wrong_elements(pair)
     for view in reversed(pair.views):
@@ -144,6 +150,7 @@ def one_rank(pair: Pair) -> Cause | None:
     return None
 
 
+@hypothesis(Group.PARTS, rank=60)
 def along_one_axis(pair: Pair) -> Cause | None:
     wrong, live = wrong_elements(pair), (pair.a != 0) | (pair.b != 0)
     shares = {axis: along(wrong, axis).sum() / along(live, axis).sum() for axis in range(wrong.ndim)}
@@ -157,6 +164,7 @@ def along_one_axis(pair: Pair) -> Cause | None:
     return None
 
 
+@hypothesis(Group.PARTS, rank=70)
 def some_tokens(pair: Pair) -> Cause | None:
     if 1 not in pair.sequence_axes:
         return None

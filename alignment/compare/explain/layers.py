@@ -11,6 +11,7 @@ import numpy as np
 from alignment.compare.explain.boxes import read_box
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import AS_GOOD, Pair, View, norm, number, slope
+from alignment.compare.explain.registry import Group, hypothesis
 from alignment.compare.explain.rounding import narrower_types, rounded
 
 
@@ -78,6 +79,7 @@ def _fit_eps(
     return eps, predict(eps)
 
 
+@hypothesis(Group.VALUES, rank=110)
 def norm_formula(pair: Pair) -> Cause | None:
     first = pair.best(_norms(pair, pair.reference), pair.a)
     formulas = list(_norms(pair, pair.other)) if first else []
@@ -100,6 +102,7 @@ def norm_formula(pair: Pair) -> Cause | None:
     )
 
 
+@hypothesis(Group.VALUES, rank=240)
 def linear_formula(pair: Pair) -> Cause | None:
     def formulas(view: View) -> Iterator[tuple[str, np.ndarray]]:
         if not (operands := _operands(pair, view, axes=2)):
@@ -112,6 +115,8 @@ def linear_formula(pair: Pair) -> Cause | None:
     return pair.contrast("transpose", "the product of input and weight", formulas)
 
 
+@hypothesis(Group.LOST_PRECISION, rank=30)
+@hypothesis(Group.VALUES, rank=250)
 def rounded_operands(pair: Pair) -> Cause | None:
     def formulas(view: View) -> Iterator[tuple[str, np.ndarray]]:
         if not (operands := _operands(pair, view, axes=2)):
@@ -130,6 +135,7 @@ def rounded_operands(pair: Pair) -> Cause | None:
     return pair.contrast("narrow-dtype", "the product's operands", formulas)
 
 
+@hypothesis(Group.VALUES, rank=230)
 def routing_weights(pair: Pair) -> Cause | None:
     """The output of a module that also has scores is, at the chosen entries, proportional to something."""
 

@@ -11,6 +11,7 @@ from alignment.compare.explain.boxes import read_box
 from alignment.compare.explain.counts import batch_counts, microbatches
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import SCALAR_ROUNDINGS, Pair, View, number, slope
+from alignment.compare.explain.registry import Group, hypothesis
 from alignment.dump.model import Dump
 
 
@@ -63,6 +64,7 @@ def _is_scalar_loss(pair: Pair) -> bool:
     return pair.key.kind == "loss" and pair.a.size == 1
 
 
+@hypothesis(Group.VALUES, rank=80)
 def loss_reduction(pair: Pair) -> Cause | None:
     return pair.contrast_numbers("averaging", "the loss", _reductions) if _is_scalar_loss(pair) else None
 
@@ -82,6 +84,7 @@ def _other_losses(pair: Pair, dump: Dump) -> Iterator[tuple[str, float]]:
             yield name, float(np.average(values, weights=labels))
 
 
+@hypothesis(Group.VALUES, rank=90)
 def added_loss(pair: Pair) -> Cause | None:
     """With one number to go by, the weight of the added term has to come out as a round one."""
     if not _is_scalar_loss(pair):
@@ -102,6 +105,7 @@ def _is_per_token(pair: Pair) -> bool:
     return pair.sequence_axes == (1,) and pair.a.ndim == 2 and pair.key.phase != "load"
 
 
+@hypothesis(Group.VALUES, rank=190)
 def loss_mask(pair: Pair) -> Cause | None:
     """One number per token, zero at other tokens on each side, and otherwise in proportion."""
     both = (pair.a != 0) & (pair.b != 0)
@@ -118,6 +122,7 @@ def loss_mask(pair: Pair) -> Cause | None:
     return Cause("mask", text)
 
 
+@hypothesis(Group.VALUES, rank=100)
 def microbatch_weights(pair: Pair) -> Cause | None:
     """A factor that differs by microbatch, and undoes or applies each one's token count."""
     key, products = pair.key, []

@@ -10,6 +10,7 @@ import numpy as np
 from alignment.compare.explain.boxes import read_box
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import Pair, View, norm, number
+from alignment.compare.explain.registry import Group, hypothesis
 from alignment.dump.keys import Key
 
 MAX_STEPS = 8
@@ -160,6 +161,7 @@ def _identify(pair: Pair, view: View, sample: np.ndarray) -> Adam | None:
     )
 
 
+@hypothesis(Group.VALUES, rank=70)
 def adam_formula(pair: Pair) -> Cause | None:
     if pair.key.kind != "updated" or pair.key.step > MAX_STEPS or pair.a.size < 4:
         return None

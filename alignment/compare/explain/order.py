@@ -9,12 +9,14 @@ import numpy as np
 
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import Pair
+from alignment.compare.explain.registry import Group, hypothesis
 
 SHIFTS = (1, -1, 2, -2, 3, -3, 4, -4)
 MAX_PERMUTED = 8192
 SKETCH = 32
 
 
+@hypothesis(Group.VALUES, rank=210)
 def transpose(pair: Pair) -> Cause | None:
     a, b, full = pair.a, pair.b, pair.reference.tensor.shape
     if len(full) == 2 and full[0] == full[1] and len(a) > 1:
@@ -30,6 +32,7 @@ def transpose(pair: Pair) -> Cause | None:
     return None
 
 
+@hypothesis(Group.VALUES, rank=160)
 def shift(pair: Pair) -> Cause | None:
     """What is shifted in at the edge may be anything."""
     for axis, by in itertools.product(pair.sequence_axes, SHIFTS):
@@ -41,6 +44,7 @@ def shift(pair: Pair) -> Cause | None:
     return None
 
 
+@hypothesis(Group.VALUES, rank=220)
 def permutation(pair: Pair) -> Cause | None:
     for axis in reversed(range(pair.a.ndim)):
         size = pair.a.shape[axis]

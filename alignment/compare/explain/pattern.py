@@ -9,6 +9,7 @@ import numpy as np
 from alignment.compare.explain.confined import along, only_within, ranges, wrong_elements
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import Pair, norm, number, slope
+from alignment.compare.explain.registry import Group, hypothesis
 from alignment.compare.explain.rounding import narrower_types
 from alignment.dump.dtypes import roundoff
 
@@ -21,6 +22,7 @@ def _can_matter(pair: Pair, name: str, first: object, second: object) -> bool:
     return first != second
 
 
+@hypothesis(Group.PARTS, rank=110)
 def setting(pair: Pair) -> Cause | None:
     """The one hypothesis that the tensors cannot confirm, and it says so."""
     module = pair.evidence.module

@@ -10,6 +10,7 @@ from alignment.compare.explain.boxes import WINDOW, extent, read_box
 from alignment.compare.explain.confined import along, ranges, wrong_elements
 from alignment.compare.explain.evidence import Cause, Evidence
 from alignment.compare.explain.pair import GAIN, Pair, norm
+from alignment.compare.explain.registry import Group, hypothesis
 from alignment.dump.dtypes import roundoff
 from alignment.dump.model import Piece, Tensor, slabs
 
@@ -73,6 +74,7 @@ def _shares(tensor: Tensor) -> dict[int, Tensor]:
     return {pieces[0].rank: replace(tensor, pieces=pieces) for pieces in groups.values()} if len(groups) > 1 else {}
 
 
+@hypothesis(Group.VALUES, rank=140)
 def one_ranks_share(pair: Pair) -> Cause | None:
     """One side's whole tensor is what a single rank of the other contributes to a sum."""
     for suspect, witness in pair.suspects:
@@ -84,6 +86,7 @@ def one_ranks_share(pair: Pair) -> Cause | None:
     return None
 
 
+@hypothesis(Group.VALUES, rank=150)
 def own_shares(pair: Pair) -> Cause | None:
     """In the channels that differ, each rank has passed on its own share of an earlier sum, and not the total."""
     if pair.a.ndim < 2:

@@ -10,6 +10,7 @@ import numpy as np
 from alignment.compare.explain.boxes import read_box
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import Pair, number, slope
+from alignment.compare.explain.registry import Group, hypothesis
 from alignment.dump.keys import PARAMETER_KINDS, Key
 
 NEIGHBOURS = 48
@@ -51,6 +52,7 @@ def _label(key: Key, other: Key) -> str:
     return f"the {other.kind.replace('_grad', ' gradient')} of {other.name}"
 
 
+@hypothesis(Group.VALUES, rank=170)
 def another_tensor(pair: Pair) -> Cause | None:
     found = pair.best(neighbours(pair), pair.b) if pair.a.size >= MIN_ELEMENTS else None
     return Cause("source", f"{pair.other.name} has here {found}") if found else None
@@ -68,6 +70,7 @@ def _terms(pair: Pair) -> Iterator[tuple[str, np.ndarray]]:
     yield from neighbours(pair)
 
 
+@hypothesis(Group.VALUES, rank=270)
 def extra_term(pair: Pair) -> Cause | None:
     if pair.a.size < MIN_ELEMENTS:
         return None

@@ -9,6 +9,7 @@ import numpy as np
 
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import Pair, View, number, slope
+from alignment.compare.explain.registry import Group, hypothesis
 
 PAIRINGS = ("half-split", "interleaved")
 
@@ -54,6 +55,7 @@ def _fits(pair: Pair, predicted: np.ndarray, actual: np.ndarray) -> bool:
     return pair.fits(np.stack([predicted.real, predicted.imag]), np.stack([actual.real, actual.imag]))
 
 
+@hypothesis(Group.VALUES, rank=200)
 def rotary_formula(pair: Pair) -> Cause | None:
     shape, axes = pair.a.shape, pair.sequence_axes
     if pair.key.kind != "output" or len(axes) != 1 or axes[0] >= len(shape) - 1 or shape[axes[0]] < 4 or shape[-1] % 2:

@@ -6,6 +6,7 @@ import numpy as np
 
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import Pair, norm
+from alignment.compare.explain.registry import Group, hypothesis
 from alignment.dump.dtypes import DTYPES, decode, encode, roundoff
 
 NARROW = ("float8_e5m2", "float8_e4m3fn", "bfloat16", "float16", "float32")  # the narrowest first
@@ -34,6 +35,8 @@ def _round_numbers(values: np.ndarray) -> bool:
     return _mantissas(values) < 3 and not (np.frexp(values)[0] * 32 % 1).any()
 
 
+@hypothesis(Group.LOST_PRECISION, rank=10)
+@hypothesis(Group.VALUES, rank=20)
 def narrower_dtype(pair: Pair) -> Cause | None:
     for dtype in narrower_types(pair):
         for suspect, witness in pair.suspects:
@@ -51,6 +54,8 @@ def narrower_dtype(pair: Pair) -> Cause | None:
     return None
 
 
+@hypothesis(Group.LOST_PRECISION, rank=20)
+@hypothesis(Group.VALUES, rank=260)
 def rounded_then_scaled(pair: Pair) -> Cause | None:
     for dtype in narrower_types(pair):
         possible = 2 ** (DTYPES[dtype].mantissa_bits or 0)
@@ -64,6 +69,7 @@ def rounded_then_scaled(pair: Pair) -> Cause | None:
     return None
 
 
+@hypothesis(Group.VALUES, rank=30)
 def last_bits(pair: Pair) -> Cause | None:
     """Only the bitwise gate calls such a difference a finding."""
     if pair.evidence.rows[0].rule == "change":  # the rounding of the weight has been allowed for

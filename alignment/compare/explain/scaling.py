@@ -9,6 +9,7 @@ import numpy as np
 from alignment.compare.explain.counts import name_factor, setting_ratio
 from alignment.compare.explain.evidence import Cause, Evidence
 from alignment.compare.explain.pair import Pair, norm, number, slope
+from alignment.compare.explain.registry import Group, hypothesis
 from alignment.compare.sketches import factor_of
 from alignment.dump.model import Tensor
 
@@ -18,6 +19,7 @@ def overdetermined(pair: Pair, unknowns: int) -> bool:
     return int(np.count_nonzero((pair.a != 0) & (pair.b != 0))) >= 1.5 * unknowns + 2
 
 
+@hypothesis(Group.VALUES, rank=10)
 def zero(pair: Pair) -> Cause | None:
     for suspect, witness in pair.suspects:
         if not suspect.values.any():
@@ -26,10 +28,12 @@ def zero(pair: Pair) -> Cause | None:
     return None
 
 
+@hypothesis(Group.VALUES, rank=120)
 def sign(pair: Pair) -> Cause | None:
     return Cause("sign", "the sign is reversed") if pair.fits(-pair.a, pair.b) else None
 
 
+@hypothesis(Group.VALUES, rank=130)
 def constant_factor(pair: Pair) -> Cause | None:
     factor = float(slope(pair.b, pair.a))
     if not factor or not pair.fits(factor * pair.a, pair.b):
@@ -60,6 +64,7 @@ def of_sketches(evidence: Evidence, a: Tensor, b: Tensor) -> Cause:
     return Cause("factor", f"constant factor: {evidence.sides[1]} is {factor:.{digits}g} times {evidence.sides[0]}")
 
 
+@hypothesis(Group.VALUES, rank=180)
 def constant_offset(pair: Pair) -> Cause | None:
     offset = float((pair.b - pair.a).mean())
     if not overdetermined(pair, 1) or not pair.fits(pair.a + offset, pair.b):
@@ -88,6 +93,7 @@ def _needs_all(pair: Pair, factors: np.ndarray) -> bool:
     return overdetermined(pair, factors.size) and not pair.close(slope(pair.b, pair.a) * pair.a, pair.b)
 
 
+@hypothesis(Group.PARTS, rank=80)
 def row_factors(pair: Pair) -> Cause | None:
     a, b = _rows(pair)
     factors, live = slope(b, a, axis=1), a.any(axis=1)
@@ -103,6 +109,7 @@ def row_factors(pair: Pair) -> Cause | None:
     return Cause("row-factors", f"each {row} is scaled by a factor of its own, {_span(factors[live])}")
 
 
+@hypothesis(Group.PARTS, rank=90)
 def channel_factors(pair: Pair) -> Cause | None:
     a, b = _rows(pair)
     factors, live = slope(b, a, axis=0), a.any(axis=0)
@@ -112,6 +119,7 @@ def channel_factors(pair: Pair) -> Cause | None:
     return Cause("channel-factors", f"each {unit} is scaled by a factor of its own, {_span(factors[0, live])}")
 
 
+@hypothesis(Group.PARTS, rank=100)
 def channel_offsets(pair: Pair) -> Cause | None:
     a, b = _rows(pair)
     offsets = (b - a).mean(axis=0)
@@ -120,6 +128,7 @@ def channel_offsets(pair: Pair) -> Cause | None:
     return Cause("offset", f"each {pair.unit(pair.a.ndim - 1)} is offset by an amount of its own, {_span(offsets)}")
 
 
+@hypothesis(Group.VALUES, rank=280)
 def clamp(pair: Pair) -> Cause | None:
     for suspect, witness in pair.suspects:
         low, high = suspect.values.min(), suspect.values.max()

@@ -1,4 +1,4 @@
-"""The hypotheses, in the order in which they are tried."""
+"""Trying the hypotheses on the first tensor of a finding."""
 
 from __future__ import annotations
 
@@ -9,28 +9,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from alignment.compare.explain import (
-    choices,
-    clipping,
-    confined,
-    form,
-    layers,
-    losses,
-    optimizer,
-    order,
-    pattern,
-    ranks,
-    related,
-    rotary,
-    rounding,
-    scaling,
-)
+from alignment.compare.explain import choices, confined, form, pattern, ranks, scaling
 from alignment.compare.explain.boxes import WINDOW, common_shape
 from alignment.compare.explain.evidence import Cause, Evidence
 from alignment.compare.explain.pair import Pair
+from alignment.compare.explain.registry import Group, hypotheses
 from alignment.dump.model import Shape, Slab, Tensor, slabs
-
-Hypothesis = Callable[[Pair], Cause | None]
 
 BY_PROBLEM: dict[str, Callable[[Evidence, Tensor, Tensor], Cause]] = {
     "length": form.length,
@@ -39,57 +23,6 @@ BY_PROBLEM: dict[str, Callable[[Evidence, Tensor, Tensor], Cause]] = {
     "nonfinite": form.nonfinite,
     "copies": ranks.unequal_copies,
 }
-FOR_CHOICES: tuple[Hypothesis, ...] = (choices.count, choices.borrowed, choices.near_tie, choices.ranked_without_bias)
-FOR_LOST_PRECISION: tuple[Hypothesis, ...] = (
-    rounding.narrower_dtype,
-    rounding.rounded_then_scaled,
-    layers.rounded_operands,
-)
-# A specific hypothesis comes before a general one that would fit as well.
-FOR_VALUES: tuple[Hypothesis, ...] = (
-    scaling.zero,
-    rounding.narrower_dtype,
-    rounding.last_bits,
-    clipping.learning_rate,
-    clipping.clip_formula,
-    clipping.gradient_norm,
-    optimizer.adam_formula,
-    losses.loss_reduction,
-    losses.added_loss,
-    losses.microbatch_weights,
-    layers.norm_formula,
-    scaling.sign,
-    scaling.constant_factor,
-    ranks.one_ranks_share,
-    ranks.own_shares,
-    order.shift,
-    related.another_tensor,
-    scaling.constant_offset,
-    losses.loss_mask,
-    rotary.rotary_formula,
-    order.transpose,
-    order.permutation,
-    layers.routing_weights,
-    layers.linear_formula,
-    layers.rounded_operands,
-    rounding.rounded_then_scaled,
-    related.extra_term,
-    scaling.clamp,
-)
-# These say where a difference lies, or fit many numbers. They hold for the window that they saw, and no further.
-FOR_PARTS: tuple[Hypothesis, ...] = (
-    confined.elements,
-    confined.padding,
-    confined.ignored_labels,
-    confined.routed_tokens,
-    confined.one_rank,
-    confined.along_one_axis,
-    confined.some_tokens,
-    scaling.row_factors,
-    scaling.channel_factors,
-    scaling.channel_offsets,
-    pattern.setting,
-)
 
 
 def explain(evidence: Evidence) -> Cause:
@@ -121,16 +54,16 @@ def _explain_values(evidence: Evidence, shape: Shape, a: Tensor, b: Tensor) -> C
     if row.problem == "drift":
         return Cause("drift", row.detail)
     if row.problem == "precision":
-        return _first(FOR_LOST_PRECISION, pair) or Cause("precision", row.detail or "one side loses precision")
+        return _first(Group.LOST_PRECISION, pair) or Cause("precision", row.detail or "one side loses precision")
     if row.key.kind == "choice":
-        cause = _first(FOR_CHOICES, pair) or choices.describe_flips(pair)
+        cause = _first(Group.CHOICES, pair) or choices.describe_flips(pair)
     else:
         checks = [check for box in others if (check := Pair.read(evidence, box)) and (check.a.any() or check.b.any())]
         if row.rule == "change":  # a pattern in the weights says little about a step that is far smaller
             unknown = Cause("unknown", f"unknown; the steps differ by {row.error:.1e} of their size")
-            cause = _first(FOR_VALUES, pair, *checks) or unknown
+            cause = _first(Group.VALUES, pair, *checks) or unknown
         else:
-            cause = _first(FOR_VALUES, pair, *checks) or _first(FOR_PARTS, pair) or pattern.describe(pair)
+            cause = _first(Group.VALUES, pair, *checks) or _first(Group.PARTS, pair) or pattern.describe(pair)
     notes = [f"only in {some}"] if (some := confined.numbered_siblings(pair)) else []
     notes += [f"judged on {pair.a.size:,} of its {a.size:,} elements, around the worst"] if others else []
     return dataclasses.replace(cause, text="; ".join([cause.text, *notes]))
@@ -146,8 +79,8 @@ def _windows(shape: Shape, worst: tuple[int, ...] | None) -> list[Slab]:
     return [main, *(box for box, _ in itertools.groupby((boxes[0], boxes[-1])) if box != main)]
 
 
-def _first(hypotheses: tuple[Hypothesis, ...], pair: Pair, *checks: Pair) -> Cause | None:
-    for hypothesis in hypotheses:
+def _first(group: Group, pair: Pair, *checks: Pair) -> Cause | None:
+    for hypothesis in hypotheses(group):
         try:
             cause = hypothesis(pair)
             if cause and all(check.gap and (also := hypothesis(check)) and also.kind == cause.kind for check in checks):
