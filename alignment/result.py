@@ -47,12 +47,18 @@ class Row(NamedTuple):
     limit: float = 0.0
     worst_index: tuple[int, ...] | None = None
     # Why it fails, where a distance does not say: shape, length, dtype, nonfinite, copies, choice, precision, drift.
+    # Why it is missing, where the dumps prove that: unpaired, frozen.
     problem: str = ""
     detail: str = ""
     # What the errors measure, if not the whole tensor: the `change` that a step made, the tensor without its -inf
     # `mask`, the `rest` without its large values, or a gradient that is `zero` but for rounding.
     rule: str = ""
     below: float = 0.0  # the magnitude from which values were set aside; 0 where none were
+
+    @property
+    def differs(self) -> bool:
+        """Whether the sides are proven to differ here. Any other missing tensor may just not have been captured."""
+        return self.status == "diverged" or (self.status == "missing" and bool(self.problem))
 
     @property
     def error(self) -> float:

@@ -20,7 +20,7 @@ class Drift:
     moved: dict[Slot, float] = field(default_factory=dict)  # in execution order, with the estimated distance
     lines: list[Slot] = field(default_factory=list)  # all that were checked, in execution order
     unchecked: int = 0  # lines for tensors that this run was not asked to capture
-    unknown: int = 0  # tensors of the first step that the baseline does not have
+    unknown: int = 0  # tensors that the baseline has in no step
 
     def has_moved(self, slot: Slot) -> bool:
         return slot in self.moved or slot._replace(name=group_of(slot.name)) in self.moved
@@ -55,5 +55,5 @@ def measure_drift(frozen: Lines, dump: Dump, wanted: Wanted, *, native: bool = F
             gap = distance(slot, fields, fingerprint(slot, current[slot]))
         if gap > LIFTED_LIMIT:
             drift.moved[slot] = gap
-    drift.unknown = sum(slot not in frozen and not slot.name.endswith("*") for slot in current)
+    drift.unknown = len({slot[1:] for slot in current if not slot.name.endswith("*")} - {slot[1:] for slot in frozen})
     return drift

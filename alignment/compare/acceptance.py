@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from alignment.compare.parameters import UNPAIRED
 from alignment.compare.policy import BitWaiver, KnownDivergence, Policy, Waiver, largest_error, size_of
+from alignment.compare.shares import is_share
 from alignment.result import Finding, Row
 
 # A known difference in a module's forward pass reaches the module's own backward pass, at about its own size.
@@ -63,8 +65,11 @@ def _sort_origin(origin: Finding, known: Sequence[KnownDivergence], result: Sort
     """An entry covers the parts of its own phase. Any other part fails, unless it is no more than their echo."""
     covered: dict[KnownDivergence, list[Finding]] = {}
     left: list[Finding] = []
+    unpaired = any(row.problem == UNPAIRED for row in origin.rows)
+    if unpaired and any(entry.names(origin, part) for entry in known for part in _parts(origin)):
+        result.notes.append(f"no `known` entry can cover {origin.name}: a parameter that one side lacks never passes")
     # Without isolation a known divergence would hide whatever comes after it.
-    for part in _parts(origin) if origin.isolated else ():
+    for part in _parts(origin) if origin.isolated and not unpaired else ():
         entries = [entry for entry in known if entry.names(origin, part)]
         if entry := next((entry for entry in entries if not entry.objection(part)), None):
             covered.setdefault(entry, []).append(part)
@@ -100,6 +105,10 @@ def _sort_origin(origin: Finding, known: Sequence[KnownDivergence], result: Sort
 
 def _echoes(part: Finding, accepted: Sequence[Finding], entry: KnownDivergence) -> bool:
     first, size = accepted[0], largest_error(part.rows)
+    if first.cause_kind == "averaging" and part.kind == "grad":  # nothing shows that averaging is all that they have
+        return False
+    if first.cause_kind == part.cause_kind == "averaging" and is_share(part.rows[0].key):
+        return size <= (entry.bound or size)
     if part.phase == first.phase:  # another tensor of the module, which shows the same fault less clearly
         follows = part.cause_kind == "unknown" and size <= (entry.bound or size)
     else:

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from alignment.compare.parameters import frozen_modules, lacked_modules, with_role
+from alignment.compare.scalar_drift import drift_gaps
 from alignment.compare.sketches import typical_size
 from alignment.compare.step_size import MOST_HIDDEN, hides_decay, is_too_small, updates_of
 from alignment.compare.updates import has_float32_scalars, learning_rate, setting_of, start_of
-from alignment.dump.keys import PHASES, SUMMARY_KINDS
+from alignment.dump.keys import PARAMETER_KINDS, PHASES, SUMMARY_KINDS
 from alignment.dump.model import Dump, Tensor, slabs
 from alignment.result import Row, Side
 from alignment.spec.backends import BACKENDS
@@ -45,12 +47,25 @@ def training_gaps(dump: Dump) -> Iterator[str]:
     yield from _gradient_gaps(dump)
 
 
+def parameter_gaps(a: Dump, b: Dump) -> Iterator[str]:
+    if frozen := [name for name in with_role(a, "frozen") if b.parameters.get(name, {}).get("role") == "frozen"]:
+        counted = f"{len(frozen):,} parameters are" if len(frozen) > 1 else "1 parameter is"
+        yield f"{counted} frozen on both sides, so no gradient or update was tested for {_some(frozen)}"
+    captured = {key.name for dump in (a, b) for key in dump.tensors if key.kind in PARAMETER_KINDS}
+    unequal = (
+        name for x, y in ((a, b), (b, a)) if y.parameters for name in (*lacked_modules(x, y), *frozen_modules(x, y))
+    )
+    if left_out := [name for name in unequal if name not in captured]:
+        yield f"one side lacks or freezes {_some(left_out)}, which was left out of the comparison"
+
+
 def row_gaps(rows: Sequence[Row]) -> Iterator[str]:
     """Tensors that passed by a weaker rule than the usual one."""
     if zero := [row.key.name for row in rows if row.rule == "zero"]:
         yield f"the gradient is zero but for rounding, so its value was not tested: {_some(zero)}"
     if masked := [row.key.name for row in rows if row.rule == "mask"]:
         yield f"-inf at the same places on both sides was taken for a mask: {_some(masked)}"
+    yield from drift_gaps(rows)
 
 
 def scalar_notes(dumps: Mapping[str, Dump]) -> Iterator[str]:
@@ -122,5 +137,5 @@ def _gradient_gaps(dump: Dump) -> Iterator[str]:
     factors = [each for key, each in dump.tensors.items() if key.name == "optimizer.clip_factor" and each.has_values]
     if factors and all((factor.read() >= 1).all() for factor in factors):
         yield "gradient clipping never acted"
-    elif not factors and "updated" in {key.kind for key in dump.tensors}:
+    elif not factors and not dump.parameters and "updated" in {key.kind for key in dump.tensors}:
         yield "no clip factor was recorded, and Adam hides most of what clipping does"

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 
 from alignment.compare.acceptance import CARRY
 from alignment.compare.bits import count_bits
+from alignment.compare.consequences import gather
 from alignment.compare.explain import Evidence, explain
 from alignment.compare.heatmap import heat_map
 from alignment.compare.judge import comparable
-from alignment.compare.origins import BATCH, OPTIMIZER, ModuleTree, Origin, group, locate
+from alignment.compare.origins import locate
 from alignment.compare.outliers import rest_of
 from alignment.compare.policy import KnownDivergence, size_of
-from alignment.dump.keys import PARAMETER_KINDS, SUMMARY_KINDS
+from alignment.compare.shares import is_derived, is_share
+from alignment.compare.tree import BATCH, OPTIMIZER, ModuleTree, Origin, group
+from alignment.dump.keys import PARAMETER_KINDS, SUMMARY_KINDS, Key
 from alignment.dump.model import Dump
 from alignment.result import Finding, Row
 
@@ -34,7 +37,7 @@ def origins(
     An origin that one of `known` names is also explained part by part, so that the entry covers no second fault.
     """
     tree, findings = ModuleTree(reference, other), []
-    for origin in locate(tree, failing(rows)):
+    for origin in locate(tree, failing(rows), [row for row in rows if row.status == "waived"]):
         findings.append(finding := _explained(tree, origin, sides, isolated=True))
         first, *later = _parts(origin)
         if later and any(entry.matches(name) for entry in known for name in (finding.name, *map(_name, later))):
@@ -47,30 +50,35 @@ def _parts(origin: Origin) -> list[Origin]:
     """Rows go together while they are of one kind, fail in one way, and are not far larger than the first of them."""
     parts: dict[tuple[str, ...], list[Origin]] = {}
     ordered = []
+    part_of: dict[Key, Origin] = {}
     for row in origin.rows:
         key = row.key
-        alike = parts.setdefault((key.kind, key.name * (key.kind in SUMMARY_KINDS), row.status, row.problem), [])
-        part = next((part for part in alike if size_of(row) <= CARRY * size_of(part.rows[0])), None)
+        name = key.name if key.kind in SUMMARY_KINDS or is_share(key) else ""
+        alike = parts.setdefault((key.kind, name, row.status, row.problem), [])
+        part = part_of.get(origin.proven.get(key, key))
+        part = part or next((part for part in alike if size_of(row) <= CARRY * size_of(part.rows[0])), None)
         if part is None:
             alike.append(part := Origin(origin.module))
             ordered.append(part)
         part.rows.append(row)
+        part_of[key] = part
     return ordered
 
 
 def first_divergence(reference: Dump, other: Dump, rows: Sequence[Row], sides: Sides) -> list[Finding]:
     """The first modules that differ in the first step that does, where both sides ran freely."""
-    differing = [row for row in rows if row.status == "diverged"] or [row for row in rows if row.status == "missing"]
+    differing = [row for row in rows if row.differs] or [row for row in rows if row.status == "missing"]
     differing = [row for row in differing if row.key.step == differing[0].key.step]
     tree = ModuleTree(reference, other)
-    found = group(differing, (tree.owner(row.key) for row in differing))
+    waived = [row for row in rows if row.status == "waived"]
+    found = gather(tree, differing, {row.key: tree.owner(row.key) for row in differing}, waived, isolated=False)
     return [_explained(tree, origin, sides, isolated=False) for origin in found[:_MOST_UNISOLATED]]
 
 
 def unequal_bits(reference: Dump, other: Dump, rows: Sequence[Row], sides: Sides) -> list[Finding]:
     """Each module that agrees only within rounding. After isolation, that is the list of what to make equal."""
     isolated = bool(other.info.get("isolated"))
-    unequal = [row for row in rows if row.status == "rounding"]
+    unequal = [row for row in rows if row.status == "rounding" and not is_derived(row.key)]
     tree = ModuleTree(reference, other)
     found = group(unequal, (tree.owner(row.key) for row in unequal))
     findings = []

@@ -1,71 +1,21 @@
-"""From differing tensors to the code that made them differ, by dotted names alone."""
+"""From an isolated run's differing tensors to the code that made them differ."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
+from alignment.compare.consequences import gather
+from alignment.compare.parameters import FROZEN
+from alignment.compare.tree import OPTIMIZER, ROOT, ModuleTree, Origin
 from alignment.dump.keys import Key
-from alignment.dump.model import Dump, Tensor
+from alignment.dump.model import Dump
 from alignment.result import Row
 
-ROOT = "model"
-BATCH = "batch"
-OPTIMIZER = "optimizer"
-_OWN_KINDS = ("output", "input_grad", "scores", "choice")  # what a module's own code produces
-_PARENT_KINDS = ("input", "output_grad")  # what the code around it produces
 # An update that goes wrong in more modules than this is the optimizer's fault, not theirs.
 _FEW_MODULES = 3
 
 
-@dataclass
-class Origin:
-    module: str
-    rows: list[Row] = field(default_factory=list)  # in execution order
-
-
-class ModuleTree:
-    """The modules that are tapped in both dumps."""
-
-    def __init__(self, reference: Dump, other: Dump) -> None:
-        self.reference, self.other = reference, other
-        shared = [tensor for key, tensor in reference.tensors.items() if key in other.tensors]
-        self._modules = {t.key.name for t in shared if t.key.kind in _OWN_KINDS and not t.owner}
-        self.with_input = {t.key.name for t in shared if t.key.kind == "input"}
-
-    def tensor(self, key: Key) -> Tensor:
-        return self.reference.tensors.get(key) or self.other.tensors[key]
-
-    def enclosing(self, name: str) -> str | None:
-        while name := name.rpartition(".")[0]:
-            if name in self._modules:
-                return name
-        return None
-
-    def holder(self, parameter: str) -> str:
-        return self.enclosing(parameter) or parameter.rpartition(".")[0] or parameter
-
-    def owner(self, key: Key) -> str:
-        """The module whose own code turned the tensors before this one into it."""
-        if stated := self.tensor(key).owner:
-            return stated
-        if key.kind in _OWN_KINDS:
-            return key.name
-        if key.kind in _PARENT_KINDS:
-            return self.enclosing(key.name) or ROOT
-        if key.kind == "loss":
-            return self.enclosing(key.name) or key.name
-        return BATCH if key.kind == "batch" else OPTIMIZER if key.phase == "update" else self.holder(key.name)
-
-
-def group(rows: Iterable[Row], owners: Iterable[str]) -> list[Origin]:
-    origins: dict[str, Origin] = {}
-    for row, owner in zip(rows, owners, strict=True):
-        origins.setdefault(owner, Origin(owner)).rows.append(row)
-    return list(origins.values())
-
-
-def locate(tree: ModuleTree, differing: Sequence[Row]) -> list[Origin]:
+def locate(tree: ModuleTree, differing: Sequence[Row], waived: Sequence[Row] = ()) -> list[Origin]:
     """The independent origins among the differing rows of an isolated run.
 
     Each row starts with its owner. The steps that follow reassign the rows which isolation cannot cut loose.
@@ -84,7 +34,7 @@ def locate(tree: ModuleTree, differing: Sequence[Row]) -> list[Origin]:
     )
     for reassign in steps:
         reassign(tree, rows, owners)
-    return group(rows, owners.values())
+    return gather(tree, rows, owners, waived, isolated=True)
 
 
 def ranks_apart(reference: Dump, row: Row) -> bool:
@@ -113,7 +63,7 @@ def _nonfinite(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> Non
 
 def _absent(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
     """Behind a cut in the graph no gradient arrives, and a layer that one side lacks has no tensors at all."""
-    absent = [row.key for row in rows if row.status == "missing"]
+    absent = [row.key for row in rows if row.status == "missing" and row.problem != FROZEN]
     lacking = [key for key in absent if key.phase != "backward"]
     if lacking:
         owners.update(dict.fromkeys(absent, owners[lacking[0]]))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from alignment.compare.acceptance import sort_findings
 from alignment.compare.policy import Policy, size_of
+from alignment.compare.shares import is_derived, is_objective
 from alignment.dump.keys import PHASES, Key
 from alignment.result import Finding, Result, Row, Strength, Verdict, WorstAccepted
 
@@ -72,7 +73,7 @@ def all_bitwise(rows: Sequence[Row]) -> bool:
 
 
 def _differs(row: Row, comparison: Comparison) -> bool:
-    return row.status == "diverged" or (comparison.planned and row.status in ("missing", "undecided"))
+    return row.differs or (comparison.planned and row.status in ("missing", "undecided"))
 
 
 def _distinct(findings: Sequence[Finding]) -> list[Finding]:
@@ -110,6 +111,7 @@ def _unexplained_bits(rows: Sequence[Row], accepted: Sequence[Row], comparison: 
     if comparison.evidence == "rounded" and rows:
         return [Finding.of(rows[0], "printed numbers are rounded, and cannot prove equal bits", "rounding")]
     unequal = (row for row in rows if row.status == "rounding" and not (row in direct or reach.covers(row)))
+    unequal = (row for row in unequal if not (accepted and is_derived(row.key)))
     return [Finding.of(row, row.detail or "the bits differ", "rounding") for row in itertools.islice(unequal, 1)]
 
 
@@ -145,4 +147,5 @@ class _Reach:
 
 
 def _place(row: Row) -> tuple[float, int]:
-    return row.key.step, PHASES.index(row.key.phase)
+    """The weights of the objective's terms show only in the backward pass."""
+    return row.key.step, PHASES.index("backward" if is_objective(row.key) else row.key.phase)

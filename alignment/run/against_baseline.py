@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from alignment.baseline.drift import Drift, measure_drift
-from alignment.baseline.file import Baseline, read_baseline
+from alignment.baseline.file import Baseline, Lines, read_baseline
 from alignment.baseline.fingerprint import Slot, group_of
 from alignment.baseline.store import Store, machine_key
 from alignment.case.identity import Written, as_written, identity
@@ -17,7 +18,7 @@ from alignment.case.load import case_argument
 from alignment.case.plan import Plan
 from alignment.compare.judge import judge
 from alignment.compare.limits import LIFTED_LIMIT
-from alignment.dump.keys import PHASE_OF_KIND, SUMMARY_KINDS
+from alignment.dump.keys import PHASE_OF_KIND, PHASES, SUMMARY_KINDS
 from alignment.dump.model import Dump
 from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
@@ -25,6 +26,7 @@ from alignment.result import Check, Finding, Row
 from alignment.run.jobs import wanted
 
 BASELINE = "matches_baseline"
+_ONE_RANKS = re.compile(r"rank\d+\.")
 
 
 @dataclass
@@ -68,8 +70,7 @@ class Standing:
         firsts = [(slot, drift) for drift in self.drifts.values() for slot in list(drift.moved)[:1]]
         if not firsts:
             return self.native_findings
-        order = {slot: place for drift in self.drifts.values() for place, slot in enumerate(drift.lines)}
-        slot, drift = min(firsts, key=lambda first: order[first[0]])
+        slot, drift = min(firsts, key=lambda first: _place(first[0], self.drifts.values()))
         apart = {Slot(row.key.step, row.key.kind, row.key.name) for row in rows if row.status == "diverged"}
         apart |= {each._replace(name=group_of(each.name)) for each in apart}
         sides = [side for side, each in self.drifts.items() if slot in each.moved]
@@ -82,6 +83,12 @@ class Standing:
         if math.isfinite(drift.moved[slot]):
             finding.rel_l2, finding.limit = drift.moved[slot], LIFTED_LIMIT
         return [finding]
+
+
+def _place(slot: Slot, drifts: Iterable[Drift]) -> tuple[int, int, float]:
+    """The sides need not have the same lines, so within a phase the place is a share of them."""
+    shares = [drift.lines.index(slot) / len(drift.lines) for drift in drifts if slot in drift.lines]
+    return slot.step, PHASES.index(PHASE_OF_KIND[slot.kind]), sum(shares) / len(shares)
 
 
 def _slot_finding(slot: Slot, cause: str, kind: str, sides: list[str]) -> Finding:
@@ -108,6 +115,7 @@ def stand_against_baseline(plan: Plan, lifted: dict[str, Dump], native: dict[str
             lines = baseline.lines_for(name)
             if lines is None:
                 raise AlignError(f"the baseline {store.lifted} is stale: it has no side {name}")
+            _require_same_form(lines, dump, store.lifted)
             drift = standing.drifts[name] = measure_drift(lines, dump, wanted(plan, name))
             if (folder := store.tensors(baseline.checksum, name)).exists():
                 _hold_against_tensors(open_dump(folder), dump, drift)
@@ -115,6 +123,8 @@ def stand_against_baseline(plan: Plan, lifted: dict[str, Dump], native: dict[str
             standing.notes += _gaps(name, drift)
     except AlignError as error:
         return Standing(error=f"{error}\nTo freeze it: {_freeze_command(plan)}")
+    if unknown := max(drift.unknown for drift in standing.drifts.values()):
+        standing.notes.append(f"{unknown:,} captured tensors are not in the baseline; freezing again would add them")
     for name, dump in (native or {}).items():
         _hold_against_native(plan, written, name, dump, standing)
     return standing
@@ -130,8 +140,15 @@ def _gaps(name: str, drift: Drift) -> Iterator[str]:
         only_scalars = all(slot.kind in (*SUMMARY_KINDS, "batch") for slot in drift.lines)
         rest = ": it was checked only in its batches, losses and optimizer scalars" if only_scalars else ""
         yield f"{name}: {drift.unchecked:,} of {total:,} lines of the baseline were not captured, so not checked{rest}"
-    if drift.unknown:
-        yield f"{name}: {drift.unknown:,} captured tensors are not in the baseline"
+
+
+def _require_same_form(lines: Lines, dump: Dump, path: Path) -> None:
+    if any(_ONE_RANKS.match(slot.name) for slot in lines) and not any(
+        _ONE_RANKS.match(key.name) for key in dump.tensors
+    ):
+        raise AlignError(
+            f"the baseline {path} is stale: it keeps each rank's pieces apart, and captures now merge them"
+        )
 
 
 def _is_baseline_of(path: Path, what: dict[str, str]) -> bool:
@@ -169,11 +186,12 @@ def _hold_against_native(plan: Plan, written: Written, name: str, dump: Dump, st
         )
         return
     try:
-        baseline = _current(plan, written, path)
+        lines = _current(plan, written, path).lines_for(name) or {}
+        _require_same_form(lines, dump, path)
     except AlignError as error:
         standing.error = f"{error}\nTo freeze it: {_freeze_command(plan, '--native')}"
         return
-    drift = measure_drift(baseline.lines_for(name) or {}, dump, wanted(plan, name), native=True)
+    drift = measure_drift(lines, dump, wanted(plan, name), native=True)
     for slot in list(drift.moved)[:1]:
         cause = f"{name}'s bits differ from its native baseline for {machine_key(dump)}"
         standing.native_findings.append(_slot_finding(slot, cause, "native_baseline", [name]))

@@ -14,10 +14,11 @@ import numpy as np
 
 from alignment.case.load import LoadedCase, case_argument
 from alignment.case.plan import Plan, make_plan
-from alignment.compare.coverage import row_gaps, scalar_notes, stand_ins, training_gaps
+from alignment.compare.coverage import parameter_gaps, row_gaps, scalar_notes, stand_ins, training_gaps
 from alignment.compare.policy import Policy
 from alignment.compare.verdict import decide
 from alignment.dump.model import Dump
+from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
 from alignment.launch.pins.state import gate_state
 from alignment.launch.prepare import LaunchChoices
@@ -32,6 +33,8 @@ from alignment.run.diagnosis import Diagnostician
 from alignment.run.directory import DEFAULT_ROOT, run_directory
 from alignment.run.progress import Progress
 from alignment.run.runner import Request, Runner
+
+Dumps = dict[str, Dump]  # by side
 
 SIDES_AGREE = "sides_agree"
 _NO_BASELINE = "the sides were compared only with each other, and with no baseline"
@@ -53,7 +56,9 @@ class RunOptions:
 class Outcome:
     result: Result
     plan: Plan | None = None
-    own: dict[str, Dump] = field(default_factory=dict)  # each side's free run in the case's precision
+    own: dict[str, Dump] = field(
+        default_factory=dict
+    )  # each side's free run in the case's precision, as it was captured
     lifted: dict[str, Dump] = field(default_factory=dict)
 
 
@@ -74,8 +79,7 @@ def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
         try:
             outcome.plan = make_plan(loaded)
             runner = Runner(outcome.plan, directory, options.launch, Progress(loaded.name), fresh=options.fresh)
-            _train(runner, outcome)
-            _judge(runner, options, outcome)
+            _judge(runner, options, outcome, *_train(runner, outcome))
         except AlignError as error:
             result.verdict, result.error = "error", str(error)
         result.untested[:0] = stand_ins(result.sides)
@@ -86,15 +90,16 @@ def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
     return outcome
 
 
-def _train(runner: Runner, outcome: Outcome) -> None:
-    """Each side's free run, and for a native case its lifted run too."""
+def _train(runner: Runner, outcome: Outcome) -> tuple[Dumps, Dumps]:
+    """Each side's free run and its lifted run, paired. In a lifted case those are one run."""
     sides = runner.plan.sides
     requests = [Request(side) for side in sides]
     if runner.plan.case.precision != "lifted":
         requests += [Request(side, "lifted", lifted=True) for side in sides]
     try:
         dumps = runner.run(*requests)
-        outcome.own, outcome.lifted = (dict(zip(sides, pair, strict=True)) for pair in (dumps[:2], dumps[-2:]))
+        raw = [open_dump(dump.path) for dump in dumps]
+        outcome.own, outcome.lifted = (dict(zip(sides, pair, strict=True)) for pair in (raw[:2], raw[-2:]))
     finally:
         outcome.result.sides = {name: _side(runner, name, outcome.own.get(name)) for name in sides}
     for name, side in sides.items():
@@ -102,15 +107,16 @@ def _train(runner: Runner, outcome: Outcome) -> None:
         require_claims(side, "lifted", outcome.lifted[name])
     if lacking := set.intersection(*(runner.absent_gradients.get(side, set()) for side in sides)):
         raise AlignError(f"neither side produced {min(lacking, key=str)}")
+    return dict(zip(sides, dumps[:2], strict=True)), dict(zip(sides, dumps[-2:], strict=True))
 
 
-def _judge(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
+def _judge(runner: Runner, options: RunOptions, outcome: Outcome, own: Dumps, lifted: Dumps) -> None:
     """The sides against each other first, since the baseline and the proofs depend on how that ends."""
     plan, result = runner.plan, outcome.result
     policy = Policy(options.gate, plan.case.waive, plan.case.known)
     runner.progress.update("harness", "comparing")
     try:
-        diagnosis = Diagnostician(runner, policy).diagnose(outcome.own, outcome.lifted)
+        diagnosis = Diagnostician(runner, policy).diagnose(own, lifted)
         between = decide(diagnosis.comparison, policy)
         native = None if plan.case.precision == "lifted" else outcome.own
         standing = (
@@ -122,7 +128,7 @@ def _judge(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
     beside = list(standing.findings(between.rows, explained=diverged))
     result.checks = [Check(name=SIDES_AGREE, passed=between.passed), *filter(None, [standing.check])]
     if plan.case.prove_determinism and not diverged:
-        for check, findings in prove_determinism(runner, outcome.own):
+        for check, findings in prove_determinism(runner, own):
             result.checks.append(check)
             beside += findings
     doubts = [standing.error] if standing.error else []
@@ -135,8 +141,8 @@ def _judge(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
     reference = next(iter(plan.sides))
     result.notes = [*between.notes, *_notes(runner, outcome.own), *diagnosis.notes, *standing.notes]
     result.notes += scalar_notes(outcome.lifted)
-    result.untested += [*diagnosis.untested, *training_gaps(outcome.lifted[reference]), *row_gaps(result.rows)]
-    result.untested += recipe_gaps(plan.sides[reference])
+    result.untested += [*diagnosis.untested, *training_gaps(lifted[reference]), *row_gaps(result.rows)]
+    result.untested += [*parameter_gaps(*lifted.values()), *recipe_gaps(plan.sides[reference])]
     result.not_compared = runner.common_taps.warnings if runner.common_taps else []
     result.untested += result.not_compared
 

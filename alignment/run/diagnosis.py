@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -12,9 +14,11 @@ from alignment.compare.limits import LIFTED_LIMIT
 from alignment.compare.noise import Measured, arbitrate, nearer_truth
 from alignment.compare.origins import ranks_apart
 from alignment.compare.policy import Policy
+from alignment.compare.scalar_drift import CEILING, ScalarDrift, is_inherited, may_drift
+from alignment.compare.shares import is_share, reweighing
 from alignment.compare.verdict import Comparison, all_bitwise, decide
 from alignment.dump.keys import SUMMARY_KINDS, Key
-from alignment.dump.model import Dump
+from alignment.dump.model import Dump, Tensor
 from alignment.errors import AlignError
 from alignment.result import Finding, Row
 from alignment.run.runner import Request, Runner
@@ -57,10 +61,15 @@ class Diagnostician:
         reference, other = runner.plan.sides
         self._sides = reference, other
         self._reference = runner.plan.sides[reference]
+        self._reweigh: tuple[tuple[int, int, float], ...] = ()
+        self._drift: ScalarDrift | None = None
+        self._isolations: dict[tuple[int, ...], Pair | AlignError] = {}
+        self._labels: Counter[str] = Counter()
 
     def diagnose(self, own: dict[str, Dump], lifted: dict[str, Dump]) -> Diagnosis:
         """`own` is the sides' free runs in the case's precision, and `lifted` their free runs in float64."""
         first, second = self._sides
+        self._reweigh = reweighing(lifted[first], lifted[second])
         diagnosis = self._lifted(lifted[first], lifted[second])
         if self._runner.plan.case.precision != "lifted":
             self._native(own[first], own[second], diagnosis)
@@ -71,11 +80,35 @@ class Diagnostician:
 
     def _lifted(self, reference: Dump, other: Dump) -> Diagnosis:
         rows = self._for_faults.apply(judge(reference, other))
+        if may_drift(reference, other) and any(map(is_inherited, rows)):
+            self._drift = ScalarDrift(reference, other, rows)
+            with contextlib.suppress(AlignError):  # the rows then fail, and the search for their origins says why
+                rows = self._without_drift(reference, rows, self._drift)
         diagnosis = Diagnosis(rows, frozenset(row.key for row in rows if ranks_apart(reference, row)))
         if differing := failing(rows):
             step, steps = differing[0].key.step, self._first_steps()
             self._find_origins(reference, other, steps if step in steps else [*range(1, step + 1)][-2:], diagnosis)
         return diagnosis
+
+    def _without_drift(self, reference: Dump, rows: list[Row], drift: ScalarDrift) -> list[Row]:
+        """Where float32 scalars set the free runs apart, a captured tensor is judged from identical inputs instead."""
+        steps = list(self._reference.selection.steps or ())
+        isolated: dict[Key, Row] = {}
+        for some in filter(None, dict.fromkeys(map(tuple, (self._first_steps(), steps)))):
+            found = self._judge_isolated(self._isolate(reference, list(some), "isolated"), LIFTED_LIMIT)
+            differing = (row for row in found if row.status not in ("bitwise", "rounding"))
+            if not isolated and any(row.key.kind != "loss" for row in differing):
+                return rows  # a real difference, which reaches the later steps too
+            isolated = {row.key: row for row in found}
+        judged = []
+        for free, wide in zip(rows, self._for_faults.apply(drift.rows(steps)), strict=True):
+            if not is_inherited(free) or free.key.step not in steps or wide.status != "rounding":
+                judged.append(wide)
+            elif (own := isolated.get(free.key)) and own.status in ("bitwise", "rounding"):
+                judged.append(own._replace(status="rounding", detail="judged from identical inputs"))
+            else:
+                judged.append(free)
+        return judged
 
     def _find_origins(self, reference: Dump, other: Dump, steps: list[int], diagnosis: Diagnosis) -> None:
         try:
@@ -99,13 +132,24 @@ class Diagnostician:
             diagnosis.untested.append(f"isolation covered {span(steps)}; a fault that starts later is not named")
 
     def _judge_isolated(self, pair: Pair, limit: float) -> list[Row]:
-        return self._for_faults.apply(judge(*pair, lambda *_: limit))
+        steps = pair[0].steps
+        unbroken = [step for position, step in enumerate(steps, 1) if step == position]
+
+        def limit_of(a: Tensor, _: Tensor) -> float:
+            """Steps that ran freely have left their drift in the weights and in the optimizer's moments."""
+            if not self._drift or a.key.step in unbroken or a.key.kind not in ("weight", "updated"):
+                return limit
+            return self._drift.limit(a.key) if a.key.kind == "weight" else CEILING
+
+        return self._for_faults.apply(judge(*pair, limit_of))
 
     def _origins(self, reference: Dump, other: Dump, rows: list[Row]) -> list[Finding]:
         return origins(reference, other, rows, self._sides, self._policy.known)
 
     def _native(self, reference: Dump, other: Dump, diagnosis: Diagnosis) -> None:
         free = judge(reference, other)
+        if any(map(_lacks_input_gradients, (reference, other))):
+            free = [row for row in free if (row.status, row.key.kind) != ("missing", "input_grad")]
         if all_bitwise(free) and not failing(diagnosis.rows):
             diagnosis.isolated += [row for row in diagnosis.rows if row.status == "waived"]
             diagnosis.rows = free
@@ -190,19 +234,40 @@ class Diagnostician:
         layout = self._reference.parallel
         padding = self._reference.recipe.pad_multiple or (layout.tp if layout.sp else 1)
         selection = {"steps": tuple(steps)}
-        return Request(side, label, steps=steps[-1], selection=selection, against=reference, pad_multiple=padding)
+        request = Request(side, label, steps=steps[-1], selection=selection, against=reference, pad_multiple=padding)
+        reweigh = tuple(each for each in self._reweigh if each[0] <= steps[-1] and side == self._sides[1])
+        return dataclasses.replace(request, reweigh=reweigh)
+
+    def _unused(self, label: str) -> str:
+        """Each run of a side needs a folder of its own."""
+        self._labels[label] += 1
+        return label if self._labels[label] == 1 else f"{label}{self._labels[label]}"
 
     def _captured(self, reference: Dump, steps: list[int], *, lifted: bool) -> Dump:
-        """The reference with the tensors of `steps`, which takes another run when it kept only their losses."""
-        if set(steps) <= {key.step for key in reference.tensors if key.kind not in SUMMARY_KINDS}:
+        """The reference with all the tensors of `steps`, which takes another run when it did not keep them."""
+        kept = {key.step for key in reference.tensors if key.kind not in SUMMARY_KINDS and not is_share(key)}
+        if set(steps) <= kept and not _lacks_input_gradients(reference):
             return reference
-        again = Request(self._sides[0], "late", lifted, steps[-1], {"steps": tuple(steps)})
+        again = Request(self._sides[0], self._unused("late"), lifted, steps[-1], {"steps": tuple(steps)})
         return self._runner.run(again)[0]
 
     def _isolate(self, reference: Dump, steps: list[int], label: str) -> Pair:
-        reference = self._captured(reference, steps, lifted=True)
-        request = dataclasses.replace(self._request(self._sides[1], label, reference, steps), lifted=True)
-        return only_steps(reference, steps), only_steps(self._runner.run(request)[0], steps)
+        """The lifted reference and the other side isolated against it. The same steps are never run twice."""
+        if (key := tuple(steps)) not in self._isolations:
+            try:
+                reference = self._captured(reference, steps, lifted=True)
+                request = self._request(self._sides[1], self._unused(label), reference, steps)
+                (other,) = self._runner.run(dataclasses.replace(request, lifted=True))
+                self._isolations[key] = only_steps(reference, steps), only_steps(other, steps)
+            except AlignError as error:
+                self._isolations[key] = error
+        if isinstance(pair := self._isolations[key], AlignError):
+            raise pair
+        return pair
+
+
+def _lacks_input_gradients(dump: Dump) -> bool:
+    return dump.info.get("input_grads") == "unshared"
 
 
 def _key(finding: Finding) -> Key:

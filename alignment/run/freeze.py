@@ -9,6 +9,7 @@ from alignment.baseline.drift import lines_of, measure_drift
 from alignment.baseline.file import Baseline
 from alignment.baseline.store import Store
 from alignment.case.identity import identity
+from alignment.compare.updates import has_float32_scalars
 from alignment.errors import AlignError
 from alignment.run.case_run import Outcome
 from alignment.run.jobs import wanted
@@ -26,7 +27,9 @@ def freeze(outcome: Outcome, *, native: bool = False, tensors: bool = False) -> 
     (reference, first), (other, second) = outcome.lifted.items()
     lines = lines_of(first)
     drift = measure_drift(lines, second, wanted(plan, other))
-    sides = {reference: lines, other: lines_of(second) if drift.moved else lines}
+    # Sides that drift apart could share lines only with no margin left under the limit.
+    alike = not (drift.moved or drift.unknown) and has_float32_scalars(first) == has_float32_scalars(second)
+    sides = {reference: lines, other: lines if alike else lines_of(second)}
     store, what, steps = Store.beside(plan.loaded.path), identity(plan), plan.case.train.steps
     baseline = Baseline(what, steps, sides, state)
     for name, dump in outcome.lifted.items() if tensors else ():

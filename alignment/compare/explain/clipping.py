@@ -11,6 +11,7 @@ from alignment.compare.explain.boxes import WINDOW, read_box
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import Pair, View, number
 from alignment.compare.explain.registry import Group, hypothesis
+from alignment.compare.shares import value_of
 from alignment.dump.model import Tensor, slabs
 
 MAX_GRADIENT_ELEMENTS = 1 << 27  # beyond this, reading every gradient again takes too long
@@ -33,10 +34,11 @@ def learning_rate(pair: Pair) -> Cause | None:
 
 
 def _clip_factors(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
-    recorded = read_box(view.given.tensors.get(pair.key._replace(name="optimizer.grad_norm")))
-    if recorded is None or recorded.size != 1 or (size := recorded.item()) <= 0:
-        return
     yield "1 (no clipping)", 1.0
+    key = pair.key._replace(name="optimizer.grad_norm")
+    recorded = (value_of(dump.tensors.get(key) or dump.unpaired.get(key)) for dump in (view.given, view.dump))
+    if not (size := next(filter(None, recorded), 0.0) or next(_norm_formulas(pair, view), ("", 0.0))[1]) > 0:
+        return
     for limit in (view.setting("optimizer", "clip_grad"), float(f"{view.values.item() * size:.2g}")):
         if limit:
             yield f"{number(limit)} / (norm + 1e-06)", limit / (size + 1e-6)
@@ -45,7 +47,10 @@ def _clip_factors(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
 
 @hypothesis(Group.VALUES, rank=50)
 def clip_formula(pair: Pair) -> Cause | None:
-    return pair.contrast_numbers("clipping", "clip factor", _clip_factors) if _is(pair, "clip_factor") else None
+    cause = pair.contrast_numbers("clipping", "clip factor", _clip_factors) if _is(pair, "clip_factor") else None
+    if cause and "/ norm" in cause.text and "/ (norm" in cause.text:
+        return Cause(cause.kind, f"{cause.text}; one clips by c / max(norm, c), the other by c / (norm + 1e-06)")
+    return cause
 
 
 def _squares(tensor: Tensor) -> float:

@@ -6,6 +6,7 @@ import numpy as np
 
 from alignment.compare.explain.boxes import WINDOW, read_box
 from alignment.compare.explain.evidence import Cause, Evidence
+from alignment.compare.parameters import FROZEN, UNPAIRED, lacked_modules
 from alignment.dump.dtypes import roundoff
 from alignment.dump.model import Tensor, slabs
 
@@ -19,8 +20,28 @@ def _each(evidence: Evidence, first: object, second: object) -> str:
 def absent(evidence: Evidence) -> Cause:
     key = evidence.rows[0].key
     side, holder = evidence.sides[::-1] if key in evidence.reference.tensors else evidence.sides
+    if evidence.rows[0].problem == UNPAIRED:
+        return _unpaired(evidence, side)
+    if evidence.rows[0].problem == FROZEN:
+        count = len({row.key.name for row in evidence.rows if row.problem == FROZEN})
+        return Cause("frozen", f"frozen on {side}" + f" ({count:,} parameters)" * (count > 1), side)
     what = "gradient" if key.phase == "backward" else key.kind
     return Cause("absent", f"no {what} on {side}, where {holder} has one", side)
+
+
+def _unpaired(evidence: Evidence, side: str) -> Cause:
+    dumps = evidence.reference, evidence.other
+    holder, lacking = dumps[::-1] if side == evidence.sides[0] else dumps
+    lacked = lacked_modules(holder, lacking)
+    names = list(dict.fromkeys(row.key.name for row in evidence.rows if row.key.name in lacked))
+    if len(names) == 1:
+        return Cause("absent", f"{side} has no {names[0]}", side)
+    first, *others = dict.fromkeys(lacked[name] for name in names)
+    more = f" or {others[0]}" if len(others) == 1 else f" or {len(others):,} more like it" if others else ""
+    buffers = sum(holder.parameters[name].get("role") == "buffer" for name in names)
+    counts = ((len(names) - buffers, "parameter"), (buffers, "buffer"))
+    held = " and ".join(f"{count:,} {word}{'s' * (count > 1)}" for count, word in counts if count)
+    return Cause("absent", f"{side} has no {first}{more} ({held})", side)
 
 
 def length(evidence: Evidence, a: Tensor, b: Tensor) -> Cause:

@@ -12,6 +12,7 @@ from alignment.compare.explain.counts import batch_counts, microbatches
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import SCALAR_ROUNDINGS, Pair, View, number, slope
 from alignment.compare.explain.registry import Group, hypothesis
+from alignment.compare.shares import is_objective
 from alignment.dump.model import Dump
 
 
@@ -61,7 +62,7 @@ def _reductions(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
 
 
 def _is_scalar_loss(pair: Pair) -> bool:
-    return pair.key.kind == "loss" and pair.a.size == 1
+    return pair.key.kind == "loss" and pair.a.size == 1 and not is_objective(pair.key)
 
 
 @hypothesis(Group.VALUES, rank=80)
@@ -74,7 +75,12 @@ def _other_losses(pair: Pair, dump: Dump) -> Iterator[tuple[str, float]]:
     terms: dict[str, dict[int | None, float]] = {}
     for key, tensor in dump.tensors.items():
         wanted = key.kind == "loss" and key.step == pair.key.step and key.name != pair.key.name and tensor.size == 1
-        if wanted and pair.key.micro in (None, key.micro) and (value := read_box(tensor)) is not None:
+        if (
+            wanted
+            and not is_objective(key)
+            and pair.key.micro in (None, key.micro)
+            and (value := read_box(tensor)) is not None
+        ):
             terms.setdefault(key.name, {})[key.micro] = value.item()
     for name, by_micro in terms.items():
         values = list(by_micro.values())

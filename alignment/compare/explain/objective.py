@@ -1,0 +1,76 @@
+"""What was backpropagated: a term that one side adds, and the weight that each microbatch gets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from alignment.compare.explain.boxes import read_box
+from alignment.compare.explain.counts import batch_counts, microbatches
+from alignment.compare.explain.evidence import Cause
+from alignment.compare.explain.pair import Pair, View, number
+from alignment.compare.explain.registry import Group, hypothesis
+from alignment.compare.shares import LOSS, PER_TOKEN, is_objective, is_share, value_of
+from alignment.compare.terms import cross_entropy, extra_term
+from alignment.dump.keys import Key
+
+_EQUALLY, _BY_TOKENS = "each microbatch equally", "each token equally"
+
+
+@hypothesis(Group.VALUES, rank=3)
+def objective_term(pair: Pair) -> Cause | None:
+    """The objective leads a finding only where the per-token losses agree, so what differs is another term."""
+    if not is_objective(pair.key) or pair.a.size != 1:
+        return None
+    if term := extra_term((pair.reference.dump, pair.other.dump), pair.key.step):
+        holder, other = pair.views[term.side].name, pair.views[1 - term.side].name
+        amount = f"{number(term.weight)} times {term.name}" + " in each microbatch" * (not term.by_share)
+        if term.one_sided:
+            return Cause("term", f"a loss term is missing on {other}: the objective on {holder} includes {amount}")
+        return Cause("term", f"the weight of a loss term: {holder} adds {amount} more than {other} does")
+    for suspect, witness in pair.suspects:
+        mean = cross_entropy(witness.dump, pair.key.step, pair.key.micro)
+        if mean is not None and pair.fits(np.full(pair.a.shape, mean), witness.values):
+            size = suspect.values.item() - witness.values.item()
+            text = f"the objective on {suspect.name} adds {size:.3g} to the cross-entropy"
+            return Cause("term", f"a loss term is missing on {witness.name}: {text}")
+    if cross_entropy(pair.reference.dump, pair.key.step, pair.key.micro) is None:
+        return None
+    size = pair.b.item() - pair.a.item()
+    more = f"{abs(size):.3g} {'more' if size > 0 else 'less'}"
+    return Cause("term", f"the terms beside the cross-entropy come to {more} on {pair.other.name}")
+
+
+def _counted(view: View, step: int, micro: int) -> int:
+    weights = read_box(view.dump.tensors.get(Key(step, micro, "output_grad", LOSS + PER_TOKEN)))
+    if weights is None:
+        return batch_counts(view.dump, step, micro).get("labelled tokens", 0)
+    return int(np.count_nonzero(weights))
+
+
+def _weighings(view: View, step: int, micros: list[int]) -> Iterator[tuple[str, np.ndarray]]:
+    counts = np.array([_counted(view, step, micro) for micro in micros])
+    if counts.any():
+        yield _BY_TOKENS, counts / counts.sum()
+    yield _EQUALLY, np.full(len(micros), 1 / len(micros))
+
+
+@hypothesis(Group.VALUES, rank=6)
+def microbatch_shares(pair: Pair) -> Cause | None:
+    if not is_share(pair.key):
+        return None
+    step, micros = pair.key.step, microbatches(pair.reference.dump, pair.key.step)
+    recorded = [[value_of(view.dump.tensors.get(pair.key._replace(micro=m))) for m in micros] for view in pair.views]
+    shares = np.array(recorded, float)
+    if not np.isfinite(shares).all() or pair.close(shares[0] / shares[0].sum(), shares[1] / shares[1].sum()):
+        return None  # all are scaled alike, which is a constant factor
+    ways = [
+        next((way for way, expected in _weighings(view, step, micros) if pair.close(expected, own)), None)
+        for view, own in zip(pair.views, shares, strict=True)
+    ]
+    if set(ways) == {_EQUALLY, _BY_TOKENS}:
+        suspect, witness = (pair.views[ways.index(way)].name for way in (_EQUALLY, _BY_TOKENS))
+        return Cause("averaging", f"a mean of microbatch means: {suspect} weighs {_EQUALLY}, and {witness} each token")
+    shown = (f"{view.values.item():.6g}" + f" ({way})" * bool(way) for view, way in zip(pair.views, ways, strict=True))
+    return Cause("averaging", f"the share of microbatch {pair.key.micro} in the gradient: {pair.each(*shown)}")

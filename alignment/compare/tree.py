@@ -1,0 +1,64 @@
+"""The modules of a comparison, and whose code each tensor comes from, by dotted names alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from alignment.dump.keys import Key
+from alignment.dump.model import Dump, Tensor
+from alignment.result import Row
+
+ROOT = "model"
+BATCH = "batch"
+OPTIMIZER = "optimizer"
+OWN_KINDS = ("output", "input_grad", "scores", "choice")  # what a module's own code produces
+_PARENT_KINDS = ("input", "output_grad")  # what the code around it produces
+
+
+@dataclass
+class Origin:
+    module: str
+    rows: list[Row] = field(default_factory=list)  # the first shows the cause, and none is of an earlier step
+    proven: Mapping[Key, Key] = field(default_factory=dict)  # tensors that are certain to follow from another
+
+
+class ModuleTree:
+    """The modules that are tapped in both dumps."""
+
+    def __init__(self, reference: Dump, other: Dump) -> None:
+        self.reference, self.other = reference, other
+        shared = [tensor for key, tensor in reference.tensors.items() if key in other.tensors]
+        self._modules = {t.key.name for t in shared if t.key.kind in OWN_KINDS and not t.owner}
+        self.with_input = {t.key.name for t in shared if t.key.kind == "input"}
+
+    def tensor(self, key: Key) -> Tensor:
+        return self.reference.tensors.get(key) or self.other.tensors[key]
+
+    def enclosing(self, name: str) -> str | None:
+        while name := name.rpartition(".")[0]:
+            if name in self._modules:
+                return name
+        return None
+
+    def holder(self, parameter: str) -> str:
+        return self.enclosing(parameter) or parameter.rpartition(".")[0] or parameter
+
+    def owner(self, key: Key) -> str:
+        """The module whose own code turned the tensors before this one into it."""
+        if stated := self.tensor(key).owner:
+            return stated
+        if key.kind in OWN_KINDS:
+            return key.name
+        if key.kind in _PARENT_KINDS:
+            return self.enclosing(key.name) or ROOT
+        if key.kind == "loss":
+            return self.enclosing(key.name) or key.name
+        return BATCH if key.kind == "batch" else OPTIMIZER if key.phase == "update" else self.holder(key.name)
+
+
+def group(rows: Iterable[Row], owners: Iterable[str]) -> list[Origin]:
+    origins: dict[str, Origin] = {}
+    for row, owner in zip(rows, owners, strict=True):
+        origins.setdefault(owner, Origin(owner)).rows.append(row)
+    return list(origins.values())
