@@ -6,11 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
 from alignment.compare import sketches
-from alignment.compare.coverage import row_gaps, scalar_notes, stand_ins, training_gaps
+from alignment.compare.coverage import parameter_gaps, row_gaps, scalar_notes, stand_ins, training_gaps
 from alignment.compare.judge import judge, side_names
 from alignment.compare.limits import limit_between, precision_of, shared_precision
 from alignment.compare.long_series import shorten
+from alignment.compare.parameters import why_absent
 from alignment.compare.policy import BitWaiver, Policy
+from alignment.compare.scalar_drift import judge_allowing_drift
 from alignment.compare.step_size import hidden_settings
 from alignment.compare.values import Names
 from alignment.compare.verdict import Comparison, decide
@@ -34,9 +36,9 @@ def diff_dumps(
     a, b, names = shortened.a, shortened.b, side_names(a, b)
     entries = [BitWaiver(name=name, reason=reason) for name, reason in (waivers or {}).items()]
     policy = Policy(gate, entries if gate == "bitwise" else ())
-    rows = policy.apply(judge(a, b, asked))
+    rows = policy.apply(judge(a, b, asked) if asked else judge_allowing_drift(a, b))
     doubts = [_printable(doubt) for doubt in _doubts(a, b, rows, names, limit)]
-    diverged = any(row.status == "diverged" for row in rows)
+    diverged = any(row.differs for row in rows)
     explain = diverged or (gate == "bitwise" and not doubts)
     comparison = Comparison(
         rows,
@@ -51,7 +53,7 @@ def diff_dumps(
     result.not_compared = [_printable(part.text) for dump in (a, b) for part in dump.left_out]
     notes = [*result.notes, *_notes(a, b, rows, limit), *scalar_notes(dict(zip(names, (a, b), strict=True)))]
     result.notes = list(dict.fromkeys(map(_printable, notes)))
-    gaps = [*training_gaps(a), *row_gaps(rows), *_limit_gaps(a, result)] if result.passed else []
+    gaps = [*training_gaps(a), *parameter_gaps(a, b), *row_gaps(rows), *_limit_gaps(a, result)] if result.passed else []
     result.untested = [_printable(gap) for gap in (*stand_ins(result.sides), *gaps)]
     shortened.complete(result, [entry.name for entry in policy.waivers])
     return result
@@ -82,7 +84,7 @@ def _doubts(a: Dump, b: Dump, rows: Sequence[Row], names: Names, limit: float | 
         yield f"{a.path} and {b.path} have no tensor in common: {_holds(a, names[0])}; {_holds(b, names[1])}"
         return
     for dump, rest, name in ((a, b, names[0]), (b, a, names[1])):
-        if alone := [key for key in dump.tensors if key not in rest.tensors]:
+        if alone := [key for key in dump.tensors if key not in rest.tensors and not why_absent(key, dump, rest)]:
             yield f"only {name} ({dump.path}) has {_describe_missing(alone, dump, rest)}"
     if undecided := [row for row in rows if row.status == "undecided"]:
         first = undecided[0]

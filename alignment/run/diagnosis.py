@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ Pair = tuple[Dump, Dump]
 # A module's own error may be under the limit and still grow past it. Honest float64 noise stays below this too.
 _FAINT_LIMIT = LIFTED_LIMIT / 100
 _TOO_NOISY = 0.25
+_AGREEING = ("bitwise", "rounding")
 
 
 @dataclass
@@ -94,17 +96,23 @@ class Diagnostician:
         """Where float32 scalars set the free runs apart, a captured tensor is judged from identical inputs instead."""
         steps = list(self._reference.selection.steps or ())
         isolated: dict[Key, Row] = {}
-        for some in filter(None, dict.fromkeys(map(tuple, (self._first_steps(), steps)))):
-            found = self._judge_isolated(self._isolate(reference, list(some), "isolated"), LIFTED_LIMIT)
-            differing = (row for row in found if row.status not in ("bitwise", "rounding"))
-            if not isolated and any(row.key.kind != "loss" for row in differing):
-                return rows  # a real difference, which reaches the later steps too
-            isolated = {row.key: row for row in found}
+        last = math.inf  # the first step with a real difference, which the steps after it inherit as well
+        for some in (self._first_steps(), steps):
+            if some and last == math.inf:
+                found = self._judge_isolated(self._isolate(reference, some, "isolated"), LIFTED_LIMIT)
+                isolated = {row.key: row for row in found}
+                real = (row.key for row in found if row.status not in _AGREEING and row.key.kind != "loss")
+                last = min((key.step for key in real), default=last)
+        if last == 1:
+            return rows
         judged = []
         for free, wide in zip(rows, self._for_faults.apply(drift.rows(steps)), strict=True):
-            if not is_inherited(free) or free.key.step not in steps or wide.status != "rounding":
+            own = isolated.get(free.key)
+            if not is_inherited(free) or free.key.step > last:
+                judged.append(free)
+            elif free.key.step not in steps:
                 judged.append(wide)
-            elif (own := isolated.get(free.key)) and own.status in ("bitwise", "rounding"):
+            elif own and own.status in _AGREEING and wide.status in _AGREEING:
                 judged.append(own._replace(status="rounding", detail="judged from identical inputs"))
             else:
                 judged.append(free)

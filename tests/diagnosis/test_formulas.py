@@ -235,7 +235,7 @@ def test_an_update_with_two_changes_gets_no_single_cause(lifted):
 def test_the_clipping_formula(lifted):
     lifted.add("optimizer", "optimizer.grad_norm", 3.7)
     lifted.add("optimizer", "optimizer.clip_factor", 1 / (3.7 + 1e-6), 1 / 3.7)
-    assert lifted.cause("optimizer").text == "clip factor: 1 / (norm + 1e-06) on torch, 1 / norm on paddle"
+    assert lifted.cause("optimizer").text.startswith("clip factor: 1 / (norm + 1e-06) on torch, 1 / norm on paddle;")
 
 
 def test_a_gradient_norm_that_leaves_out_the_experts(wide):

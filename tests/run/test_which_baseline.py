@@ -106,3 +106,23 @@ def test_a_narrow_capture_says_how_little_was_checked():
     found = standing(1.0, "capture.include=model.layers.0.*")
     assert "in the part of it that was captured" in found.check.detail
     assert "4 of 6 lines" in found.notes[0] and "only in its batches, losses and optimizer scalars" in found.notes[0]
+
+
+def test_tensors_that_the_baseline_lacks_disturb_nothing_and_are_noted_once():
+    plan = make_plan(load_case("case.yaml"))
+    fuller = dump(plan, 1.0)
+    for step in (1, 2):
+        for kind, name in [("output", "model.norm.inner"), ("loss", "objective"), ("output_grad", "loss")]:
+            fuller.tensors[key] = Tensor.of(key := Key(step, 0, kind, name), np.array(7.0))
+    found = stand_against_baseline(plan, dict.fromkeys("ab", fuller), None)
+    assert found.check.passed and [note.split(";")[0] for note in found.notes] == [
+        "3 captured tensors are not in the baseline"
+    ]
+
+
+def test_a_baseline_of_each_ranks_pieces_is_stale_and_nothing_has_moved():
+    plan = make_plan(load_case("case.yaml"))
+    pieces = {slot._replace(name=f"rank0.{slot.name}"): line for slot, line in lines_of(dump(plan, 1.0)).items()}
+    Baseline(identity(plan), 2, dict.fromkeys("ab", pieces)).write(Path("baselines/case.tsv"))
+    found = standing(1.0)
+    assert "is stale" in found.error and "align freeze" in found.error and not found.findings([], explained=False)
