@@ -34,6 +34,7 @@ class Layout:
     summands: int = 1  # above 1: the logical tensor is the sum of what that many ranks hold
     sequence_axes: Shape = ()
     box: Place | None = None  # where the piece lies, when that was found from its values; it replaces `splits`
+    channels: tuple[int, int] | None = None  # the piece's offset in the last axis, and that axis's whole size
 
     def place(self, shape: Shape) -> Place | None:
         if self.box:
@@ -42,6 +43,8 @@ class Layout:
         for axis, part, parts in self.splits:
             offset[axis] += part * whole[axis]
             whole[axis] *= parts
+        if self.channels:
+            offset[-1], whole[-1] = self.channels
         if tuple(whole) == shape and self.summands == 1:
             return None
         return Place(tuple(whole), tuple(offset), self.summand, self.summands)

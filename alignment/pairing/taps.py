@@ -1,0 +1,125 @@
+"""Activations against a reference run: which of its taps a tap is, and how their axes lie."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from alignment.dump.dtypes import roundoff
+from alignment.dump.keys import PARAMETER_KINDS, Key
+from alignment.dump.model import Dump, Shape, Tensor
+from alignment.pairing.axes import Axes, candidates, closest
+from alignment.pairing.pieces import then
+from alignment.pairing.sites import Site
+from alignment.pairing.words import UNPAIRED, ancestors
+
+_RELATED = 0.7  # a fault leaves a tensor closer than this to its like, and wrong axes do not
+
+
+class _Decision(NamedTuple):
+    name: str
+    axes: Axes | None = None
+    how: str = ""
+
+
+class Native(NamedTuple):
+    """A tap's tensor in the layout of the framework."""
+
+    shape: Callable[[], Shape]
+    read: Callable[[], np.ndarray]
+
+
+class Taps:
+    def __init__(self, reference: Dump) -> None:
+        self._tensors = reference.tensors
+        self._names = {key[2:] for key in self._tensors}
+        self._holders = {m for key in self._tensors if key.kind in PARAMETER_KINDS for m in ancestors(key.name)}
+        self._outputs = collections.defaultdict(list)
+        for name in sorted(name for kind, name in self._names if kind == "output"):
+            self._outputs[self._home(name)].append(name)
+        self._decisions: dict[tuple[str, str], _Decision] = {}
+        self._taken_by_value: set[str] = set()
+        self._learned: dict[tuple[Shape, Shape], Axes] = {}
+
+    def how(self, kind: str, name: str) -> str:
+        return self._decisions[kind, name].how if (kind, name) in self._decisions else ""
+
+    def site(self, key: Key, site: Site, native: Native, *, discovered: bool, search: bool) -> Site:
+        """`discovered` says that the site's name is not its own, and `search` that values may give it another."""
+        decision = self._decisions.get((key.kind, site.name))
+        if decision is None:
+            decision = self._decide(key._replace(name=site.name), site, native, discovered=discovered, search=search)
+            if decision is None:  # the reference has this tap, but not in this microbatch
+                return site
+            self._decisions[key.kind, site.name] = decision
+        theirs = self._tensors.get(key._replace(name=decision.name))
+        if decision.axes is None or theirs is None:
+            return site if decision.name == site.name else replace(site, name=decision.name)
+        select = functools.partial(_arranged, decision.axes, theirs.shape)
+        return then(site, decision.name, functools.partial(replace, sequence_axes=theirs.sequence_axes), select)
+
+    def _home(self, name: str) -> str:
+        return next((module for module in ancestors(name) if module in self._holders), "")
+
+    def _decide(self, key: Key, site: Site, native: Native, *, discovered: bool, search: bool) -> _Decision | None:
+        if key.name in self._taken_by_value:
+            return _Decision(key.name + UNPAIRED)
+        theirs = self._tensors.get(key)
+        if theirs is None and key[2:] in self._names:
+            return None
+        if theirs is None and not (search and key.kind == "output"):
+            return _Decision(key.name)
+        shape = np.shape(site.layout.select(np.broadcast_to(False, native.shape())))
+        if site.layout.place(shape) or not math.prod(shape):  # a rank's share lies where its stack says
+            return _Decision(key.name)
+        read = functools.cache(lambda: np.asarray(site.layout.select(native.read())))
+        if theirs is None:
+            return self._by_value(key, shape, read)
+        if not theirs.has_values or (shape == theirs.shape and not discovered):
+            return _Decision(key.name)
+        return self._axes(key, shape, read, theirs)
+
+    def _axes(self, key: Key, shape: Shape, read: Callable[[], np.ndarray], theirs: Tensor) -> _Decision:
+        options = list(candidates(shape, theirs.shape, keep_last=key.kind in ("scores", "choice")))
+        axes = options[0] if options else None
+        if len(options) > 1:
+            ours = np.sort(read(), axis=-1) if key.kind == "choice" else read()
+            best, far = closest(ours, theirs.read(), options)
+            if far < _RELATED:
+                axes = self._learned[shape, theirs.shape] = best
+            elif self._learned.get((shape, theirs.shape)) in options:
+                axes = self._learned[shape, theirs.shape]
+        return _Decision(key.name, *_needed(axes, shape, theirs.shape))
+
+    def _by_value(self, key: Key, shape: Shape, read: Callable[[], np.ndarray]) -> _Decision:
+        """An output that equals exactly one in the same module of the reference, which no parameter has named."""
+        home, found = self._home(key.name), []
+        for name in (*self._outputs[home], *[home] * bool(home)):
+            theirs = self._tensors.get(key._replace(name=name))
+            if theirs and theirs.has_values and (options := list(candidates(shape, theirs.shape))):
+                axes, far = closest(read(), theirs.read(), options)
+                if far <= max(1e-4, 8 * roundoff(theirs.dtype)):
+                    found.append((name, _needed(axes, shape, theirs.shape)))
+        if len(found) == 1:
+            name, (needed, how) = found[0]
+            named = ("output", name) in self._decisions or name.partition("#")[0] in self._holders
+            if not named and name not in self._taken_by_value:
+                self._taken_by_value.add(name)
+                return _Decision(name, needed, ", ".join(filter(None, ("by value", how))))
+        return _Decision(key.name)
+
+
+def _needed(axes: Axes | None, ours: Shape, theirs: Shape) -> tuple[Axes | None, str]:
+    if axes is None or (ours == theirs and axes.order == tuple(range(len(ours)))):
+        return None, ""
+    return axes, f"axes {list(ours)} as {list(theirs)}"
+
+
+def _arranged(axes: Axes, theirs: Shape, array: np.ndarray) -> np.ndarray:
+    return axes.apply(theirs, array) if axes.fits(tuple(array.shape), theirs) else array
