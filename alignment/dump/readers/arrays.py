@@ -11,6 +11,7 @@ from pathlib import Path
 from alignment.dump.checkpoint import INDEX, WEIGHTS, weight_files
 from alignment.dump.keys import Key
 from alignment.dump.readers import pickles, saved
+from alignment.dump.readers.formats import ARRAYS
 from alignment.dump.readers.loose import LONE_NAME, Entry, Opaque, name_of, stored_opaque, stored_tensor
 from alignment.dump.readers.npy import NPY_MAGIC, ZIP_MAGIC, read_npy, read_npz, reading
 from alignment.dump.readers.options import ReadOptions
@@ -31,21 +32,27 @@ def _is_safetensors(head: bytes) -> bool:
 
 
 def recognise(path: Path) -> bool:
-    head = head_of(path)
-    known = head.startswith((NPY_MAGIC, *_ZIP_STARTS)) or _is_safetensors(head) or pickles.recognise(head)
-    return known or path.suffix.lower() in SUFFIXES
+    return bool(ARRAYS.reader_of(head_of(path))) or path.suffix.lower() in SUFFIXES
 
 
 def read(path: Path, options: ReadOptions) -> list[Entry]:
-    head = head_of(path)
-    if head.startswith(NPY_MAGIC):
-        return read_npy(path, LONE_NAME, options.allow_pickle)
-    if _is_safetensors(head):
-        return _read_safetensors(path)
-    if pickles.recognise(head):
-        return saved.read_pickle(path)
-    if not head.startswith(_ZIP_STARTS):
+    if not (reader := ARRAYS.reader_of(head_of(path))):
         raise AlignError(f"{path}: truncated, or not a {path.suffix} file")
+    return reader(path, options)
+
+
+@ARRAYS.format("numpy", rank=10, recognise=lambda head: head.startswith(NPY_MAGIC))
+def _read_npy(path: Path, options: ReadOptions) -> list[Entry]:
+    return read_npy(path, LONE_NAME, options.allow_pickle)
+
+
+@ARRAYS.format("Paddle", rank=30, recognise=pickles.recognise)
+def _read_pickle(path: Path, _: ReadOptions) -> list[Entry]:
+    return saved.read_pickle(path)
+
+
+@ARRAYS.format("torch", rank=40, recognise=lambda head: head.startswith(_ZIP_STARTS))
+def _read_archive(path: Path, _: ReadOptions) -> list[Entry]:
     with reading(path), zipfile.ZipFile(path) as archive:
         names = archive.namelist()
     if "[Content_Types].xml" in names:
@@ -53,7 +60,8 @@ def read(path: Path, options: ReadOptions) -> list[Entry]:
     return saved.read_torch_archive(path) if saved.is_torch_archive(names) else read_npz(path)
 
 
-def _read_safetensors(path: Path) -> list[Entry]:
+@ARRAYS.format("safetensors", rank=20, recognise=_is_safetensors)
+def _read_safetensors(path: Path, _: ReadOptions) -> list[Entry]:
     unsupported: dict[str, tuple[Stored, int]] = {}
     entries: list[Entry] = [stored_tensor(name, *entry) for name, entry in read_header(path, unsupported).items()]
     for name, ((dtype, shape, storage), size) in unsupported.items():

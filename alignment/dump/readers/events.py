@@ -12,6 +12,7 @@ from typing import Any
 
 import google_crc32c
 
+from alignment.dump.readers.formats import LOSSES
 from alignment.dump.readers.options import ReadOptions
 from alignment.dump.readers.series import INEXACT, BadRecord, Series, as_step
 from alignment.errors import AlignError
@@ -77,6 +78,7 @@ def _scalar(value: dict[int, Any]) -> float | None:
     return float(struct.unpack(layout, data)[0]) if layout and len(data) == struct.calcsize(layout) else None
 
 
+@LOSSES.format("TensorBoard events", rank=10, recognise=lambda head: recognise(head.raw))
 def read(path: Path, options: ReadOptions) -> Series:
     series = Series(path, "TensorBoard events", options)
     others = set()

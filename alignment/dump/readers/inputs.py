@@ -6,18 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from alignment.dump.model import Dump, LeftOut
-from alignment.dump.readers import (
-    anchors,
-    arrays,
-    events,
-    loss_json,
-    loss_lines,
-    other_files,
-    own,
-    padiff,
-    summaries,
-    table,
-)
+from alignment.dump.readers import anchors, arrays, other_files, own, padiff, summaries
+from alignment.dump.readers.formats import ARRAYS, LOSSES, Head
 from alignment.dump.readers.history import name_in
 from alignment.dump.readers.loose import Entry, name_of
 from alignment.dump.readers.options import PRINTED, ReadOptions, ignore_flag
@@ -26,10 +16,6 @@ from alignment.dump.readers.text import head_of, text_head_of
 from alignment.dump.readers.trainer_log import Log
 from alignment.errors import AlignError
 
-FORMATS = (
-    "a dump; the logs of Megatron, PaddleFormers and ms-swift; anchors; losses with their steps as JSON, JSON lines,"
-    " CSV or TensorBoard events; the tensor files of safetensors, numpy, torch and Paddle; a PaDiff dump"
-)
 _LOSS_FILES = ("loss.json", "raw_loss.jsonl", "logging.jsonl")  # which must hold losses
 
 
@@ -75,15 +61,22 @@ def read_input(path: Path, options: ReadOptions) -> Input:
         elif _read_text(found, path, options) is not None:
             raise AlignError(
                 f"{path}: starts with {head_of(path)!r}; it is truncated, holds no loss with its step,"
-                f" or is in no format that align reads: {FORMATS}"
+                f" or is in no format that align reads: {_formats()}"
             )
     except OSError as error:
         raise AlignError(f"{error.filename or path}: {error.strerror}") from None
     if not (found.run or found.layers or found.arrays or found.anchors or found.series):
         reasons = [part.text for part in found.left_out if part.matters or not path.is_dir()]
-        what = f"holds nothing that align reads: {FORMATS}" if path.is_dir() else "holds no arrays"
+        what = f"holds nothing that align reads: {_formats()}" if path.is_dir() else "holds no arrays"
         raise AlignError("\n".join([*reasons[:8], f"{path}: {what}"]))
     return found
+
+
+def _formats() -> str:
+    return (
+        "a dump; the logs of Megatron, PaddleFormers and ms-swift; anchors; "
+        f"losses with their steps ({LOSSES.names}); tensor files ({ARRAYS.names}); a PaDiff dump"
+    )
 
 
 def _check_kind(path: Path) -> None:
@@ -109,20 +102,9 @@ def _add_arrays(found: Input, file: Path, entries: list[Entry], options: ReadOpt
 
 def _read_text(found: Input, file: Path, options: ReadOptions) -> str | None:
     """None if it held losses. Otherwise, how it ends."""
-    series: Series | None
-    head = text_head_of(file)
-    # A line of a document may look like a record, and ms-swift's last record holds a whole history.
-    document = loss_json.recognise(head.partition("\n")[0]) or not loss_lines.recognise(head)
-    if events.recognise(head_of(file)):
-        series = events.read(file, options)
-    elif document and loss_json.recognise(head):
-        series = loss_json.read(file, options)
-    elif not document:
-        series = loss_lines.read(file, options)
-    elif header := table.find_header(head):
-        series = table.read(file, header, options)
-    else:
+    if not (reader := LOSSES.reader_of(Head(head_of(file), text_head_of(file)))):
         return _read_log(found, file, options)
+    series = reader(file, options)
     if series is not None:
         _add_series(found, series)
     if not series and series is not None and series.format == "trainer_state.json" and file == found.path:

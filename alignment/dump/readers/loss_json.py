@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from alignment.dump.readers import golden
+from alignment.dump.readers import golden, loss_lines
+from alignment.dump.readers.formats import LOSSES, Head
 from alignment.dump.readers.loss_lines import add_record
 from alignment.dump.readers.options import ReadOptions
 from alignment.dump.readers.series import INEXACT, UNKNOWN, BadRecord, Series, as_number, as_step
@@ -27,6 +28,12 @@ def recognise(head: str) -> bool:
     return bool(_KEYS.search(head) if head.startswith("{") else _RECORDS.match(head))
 
 
+def _is_document(head: Head) -> bool:
+    """A line of a document may look like a record, and ms-swift's last record holds a whole history."""
+    return recognise(head.text) and (recognise(head.text.partition("\n")[0]) or not loss_lines.recognise(head.text))
+
+
+@LOSSES.format("JSON", rank=20, recognise=_is_document)
 def read(path: Path, options: ReadOptions) -> Series | None:
     """None for a document that turns out to hold no losses."""
     data = parse_json(read_text(path), path)

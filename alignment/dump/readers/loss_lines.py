@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from alignment.dump.readers.formats import LOSSES
 from alignment.dump.readers.options import ReadOptions
 from alignment.dump.readers.series import EIGHT_DECIMALS, UNKNOWN, BadRecord, Series, as_number, as_step
 from alignment.dump.readers.terms import COUNTS, STEP_NAMES, is_loss, term_of
@@ -56,6 +57,7 @@ def _is_swift(record: Any) -> bool:
     )
 
 
+@LOSSES.format("JSON lines", rank=30, recognise=lambda head: recognise(head.text))
 def read(path: Path, options: ReadOptions) -> Series:
     series = Series(path, "raw_loss.jsonl", options)
     # Trainers' rounded histories have the same keys, so only the name promises raw numbers.

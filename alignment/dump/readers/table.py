@@ -8,10 +8,11 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from alignment.dump.readers.formats import LOSSES
 from alignment.dump.readers.options import ReadOptions
 from alignment.dump.readers.series import INEXACT, BadRecord, Series, as_number, as_step
 from alignment.dump.readers.terms import LOSS, STEP_NAMES, term_of
-from alignment.dump.readers.text import lines_of
+from alignment.dump.readers.text import lines_of, text_head_of
 from alignment.errors import AlignError
 
 _TITLE_LINES = 20  # that may come before the header
@@ -72,7 +73,10 @@ def _step(cell: str) -> int:
     return as_step(re.sub(r"\D", "", cell) if grouped else cell.replace(",", "."))
 
 
-def read(path: Path, header: Header, options: ReadOptions) -> Series:
+@LOSSES.format("CSV", rank=40, recognise=lambda head: find_header(head.text) is not None)
+def read(path: Path, options: ReadOptions) -> Series | None:
+    if (header := find_header(text_head_of(path))) is None:
+        return None
     series = Series(path, "CSV", options)
     keys = [_value_key(series) if key.lower() == _VALUE else key for key in map(_key, header.cells)]
     wanted = [(place, key) for place, key in enumerate(keys) if place != header.step and series.wants(key)]
