@@ -5,20 +5,20 @@ from __future__ import annotations
 import json
 import shutil
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from alignment.cutting.config import EXPERT, LAYER, Cut, cut_config
-from alignment.cutting.weights import Copy, files_by_tensor, layers_in, plan_copies, write_weights
+from alignment.cutting.config import Cut, changed_keys, decoder_stack, numbered, quantization_keys
+from alignment.cutting.expected import Expected, expected_of
+from alignment.cutting.weights import Copy, files_by_tensor, has_expert_rows, plan_copies, with_rows, write_weights
 from alignment.errors import AlignError
 from alignment.files import read_json_object, write_atomic
-from alignment.reference.architecture import Architecture
+from alignment.spec.model import MTP_MODULE, SPELLINGS, ModelConfig
 
 SHARD_BYTES = 5 * 10**9
 
-_SAME_STRUCTURE = {"kimi_k2": "deepseek_v3"}
 # Tokenizers, chat templates, the code that some configs refer to, and the terms that the weights came under.
 _COMPANIONS = (
     *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "*.model", "*.tiktoken"),
@@ -45,22 +45,52 @@ def cut_checkpoint(
     """`layers` and `experts` are the source's numbers; None keeps all. MTP layers are always kept."""
     _check_destination(source, out)
     where = source / "config.json"
-    original, files = read_json_object(where), files_by_tensor(source)
-    model_type = str(original.get("model_type"))
-    model = Architecture(original | {"model_type": _SAME_STRUCTURE.get(model_type, model_type)}, where)
-    cut = Cut(
-        _chosen("layer", range(model.layers) if layers is None else layers, model.layers),
-        sorted(layer for layer in layers_in(files) if layer >= model.layers),
-        None if experts is None else _chosen("expert", experts, model.experts),
-    )
+    given, files = ModelConfig(read_json_object(where), where), files_by_tensor(source)
     notes: list[str] = []
-    config = cut_config(model, cut, notes)
+    try:
+        before = expected_of(given.config, where)
+    except AlignError as error:
+        before = None
+        notes.append(f"the cut follows the keys in config.json alone, and was not checked against a model: {error}")
+    model = before.model if before else given
+    cut = _cut_of(model, files, layers, experts)
+    keys = changed_keys(model, cut, notes) | _mtp_keys(given, files, cut, notes)
+    config = given.with_keys(keys) | quantization_keys(given.config, cut)
     copies = plan_copies(files, model, cut)
-    _check_complete(copies, Architecture(config, where), cut, source)
-    config["model_type"] = model_type
+    if before:
+        after = expected_of(config, f"the cut of {source}")
+        _check_complete(copies, after, cut, source)
+        _check_same_layers(before, after, cut, source)
     _write(source, out, config, copies, shard_bytes)
-    changed = {key: (original.get(key), value) for key, value in config.items() if original.get(key) != value}
+    old, new = (each.config | each.text for each in (given, ModelConfig(config)))
+    changed = {key: (old.get(key), value) for key, value in new.items() if old.get(key) != value}
+    changed.pop("text_config", None)
     return Summary(cut, len(copies), sum(copy.nbytes for copy in copies), changed, notes)
+
+
+def _cut_of(
+    model: ModelConfig, names: Collection[str], layers: Sequence[int] | None, experts: Sequence[int] | None
+) -> Cut:
+    for fact, count in (("layers", model.layers), ("experts", model.experts if experts is not None else 0)):
+        if count is None:
+            raise AlignError(f"{model.where}: none of {', '.join(SPELLINGS[fact])} gives the number of {fact}")
+    count = model.layers or 0
+    stack = decoder_stack(names, count, model.where)
+    held = {place[1] for name in names if (place := numbered(name)) and place[0] == stack}
+    return Cut(
+        _chosen("layer", range(count) if layers is None else layers, count),
+        sorted(layer for layer in held if layer >= count),
+        None if experts is None else _chosen("expert", experts, model.experts or 0),
+        stack,
+    )
+
+
+def _mtp_keys(model: ModelConfig, names: Collection[str], cut: Cut, notes: list[str]) -> dict[str, int]:
+    if any(map(MTP_MODULE.search, names)):  # MTP is a module of its own, which stays whole
+        return {}
+    promised = [key for key in SPELLINGS["mtp_layers"] if model.size(key, 0) > len(cut.mtp)]
+    notes += [f"{key} was {model.text[key]}, but the checkpoint holds {len(cut.mtp)} MTP layers" for key in promised]
+    return dict.fromkeys(promised, len(cut.mtp))
 
 
 def _check_destination(source: Path, out: Path) -> None:
@@ -81,16 +111,39 @@ def _chosen(what: str, numbers: Sequence[int], count: int) -> list[int]:
     return sorted(set(numbers))
 
 
-def _check_complete(copies: list[Copy], model: Architecture, cut: Cut, source: Path) -> None:
+def _check_complete(copies: list[Copy], needed: Expected, cut: Cut, source: Path) -> None:
     """By name only, because quantised weights have shapes of their own, and extra tensors for their scales."""
-    modules = {copy.name.rpartition(".")[0] for copy in copies}
-    for name in model.tensors():
-        module = name.rpartition(".")[0]
-        stacked = EXPERT.split(module)[0].rstrip(".")
-        if module not in modules and stacked not in modules:
-            layer = LAYER.search(name)
-            origin = f", layer {(cut.layers + cut.mtp)[int(layer[0])]} of the source" if layer else ""
+    stack = decoder_stack(needed.shapes, len(cut.layers), source)
+    modules = {copy.name.replace(cut.stack, stack, 1).rpartition(".")[0] for copy in copies}
+    stacked = {module.partition(".experts.")[0] + ".experts" for module in modules if ".experts." in module}
+    for name in needed.shapes:
+        module, place = name.rpartition(".")[0], numbered(name)
+        layer = place[1] if place and place[0] == stack else None
+        if layer is None and (stack != cut.stack or needed.model.text is not needed.model.config):
+            continue  # the checkpoint has the decoder under another name, or inside a larger model
+        if not {module, module.partition(".experts.")[0] + ".experts"} & modules and module not in stacked:
+            origins = dict(enumerate(cut.layers + cut.mtp))
+            origin = f", layer {origins[layer]} of the source" if layer in origins else ""
             raise AlignError(f"{source}: the checkpoint does not match its config: the cut would lack {name}{origin}")
+
+
+def _check_same_layers(before: Expected, after: Expected, cut: Cut, source: Path) -> None:
+    """The model that the new config describes is the old one without what was left out."""
+    for layer, kind in zip(cut.layers, after.layer_types or (), strict=False):
+        if before.layer_types and kind != (was := before.layer_types[layer]):
+            raise AlignError(f"{source}: in this cut transformers would turn layer {layer} from {was} into {kind}")
+    cut = replace(cut, stack=decoder_stack(before.shapes, before.model.layers or 0, source))
+    kept = {
+        new: with_rows(shape, len(cut.experts)) if cut.experts and has_expert_rows(name, shape) else shape
+        for name, shape in before.shapes.items()
+        if (new := cut.rename(name))
+    }
+    if differing := sorted(name for name in kept | after.shapes if kept.get(name) != after.shapes.get(name)):
+        name = differing[0]
+        held, needed = (list(each[name]) if name in each else "absent" for each in (kept, after.shapes))
+        raise AlignError(
+            f"{source}: its config cannot describe this cut: {name} would be {held}, and the model needs it {needed}"
+        )
 
 
 def _write(source: Path, out: Path, config: dict[str, Any], copies: list[Copy], shard_bytes: int) -> None:

@@ -4,19 +4,33 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from alignment.cutting.indexers import listed_owners, sharing_keys, spell
+from alignment.cutting.indexers import FREQUENCY, PATTERN, TYPES, listed_owners, sharing_keys, spell
+from alignment.cutting.layer_rules import FIRST_MOE_LAYER, layer_keys
 from alignment.errors import AlignError
-from alignment.reference.architecture import Architecture
+from alignment.spec.model import MTP_MODULE, OTHER_TOWER, SPELLINGS, ModelConfig
 
-LAYER = re.compile(r"(?<=^model\.layers\.)\d+(?=\.|$)")
 EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.|$)")
+_NUMBERED = re.compile(r"(.*?)\.(\d+)(?=\.|$)")
 
-_EXPERT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
-_MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_layers")
-_LAYER_LIST = re.compile(r"layer|_types$|_list$")
+
+def numbered(name: str) -> tuple[str, int] | None:
+    """The list of modules that a tensor or module is in, such as `model.layers`, and its place there."""
+    match = _NUMBERED.match(name)
+    return (match[1], int(match[2])) if match else None
+
+
+def decoder_stack(names: Iterable[str], layers: int, where: object) -> str:
+    """The name of the list of the decoder's layers."""
+    lists = {place[0] for name in names if (place := numbered(name)) and place[1] >= layers - 1}
+    found = sorted(name for name in lists if not OTHER_TOWER.search(name) and not MTP_MODULE.search(f"{name}."))
+    if len(found) != 1:
+        held = f"several: {', '.join(found)}" if found else "none"
+        raise AlignError(f"{where}: a cut needs one list of the config's {layers} layers, and the tensors have {held}")
+    return found[0]
 
 
 @dataclass(frozen=True)
@@ -26,41 +40,36 @@ class Cut:
     layers: list[int]
     mtp: list[int]
     experts: list[int] | None  # None keeps all
+    stack: str  # what the names of a layer's tensors start with, before its number
 
     def rename(self, name: str) -> str | None:
         """The name of a tensor or module in the cut; None if it is left out."""
-        for pattern, kept in ((LAYER, self.layers + self.mtp), (EXPERT, self.experts)):
-            if kept is not None and (match := pattern.search(name)):
-                if int(match[0]) not in kept:
-                    return None
-                name = f"{name[: match.start()]}{kept.index(int(match[0]))}{name[match.end() :]}"
+        if (place := numbered(name)) and place[0] == self.stack:
+            if place[1] not in (kept := self.layers + self.mtp):
+                return None
+            name = _NUMBERED.sub(lambda _: f"{self.stack}.{kept.index(place[1])}", name, count=1)
+        if self.experts is not None and (match := EXPERT.search(name)) and not OTHER_TOWER.search(name):
+            if int(match[0]) not in self.experts:
+                return None
+            name = f"{name[: match.start()]}{self.experts.index(int(match[0]))}{name[match.end() :]}"
         return name
 
 
-def cut_config(model: Architecture, cut: Cut, notes: list[str]) -> dict[str, Any]:
-    config = model.config | {"num_hidden_layers": len(cut.layers)} | _layer_lists(model, cut)
-    for key in _MTP_KEYS:
-        if (config.get(key) or 0) > len(cut.mtp):
-            notes.append(f"{key} was {config[key]}, but the checkpoint holds {len(cut.mtp)} MTP layers")
-            config[key] = len(cut.mtp)
-    if model.family.moe:
-        config |= _dense_layers(model, cut)
-    if model.family.indexer:
-        config |= _indexers(model, cut, notes)
+def changed_keys(model: ModelConfig, cut: Cut, notes: list[str]) -> dict[str, Any]:
+    """The keys of the decoder's config that the cut changes, with their new values."""
+    keys = layer_keys(model, cut.layers, cut.mtp)
+    _check_mtp_block(model, cut)
+    if model.has_indexer:
+        keys |= _indexers(model, cut, notes)
     if cut.experts is not None:
-        config |= _experts(model, cut.experts, notes)
-    if isinstance(quantization := config.get("quantization_config"), dict):
-        config["quantization_config"] = {key: _rename_modules(value, cut) for key, value in quantization.items()}
-    return config
+        keys |= _experts(model, cut.experts, notes)
+    return {key: value for key, value in keys.items() if value != model.text.get(key)}
 
 
-def _layer_lists(model: Architecture, cut: Cut) -> dict[str, Any]:
-    lengths = (model.layers, model.layers + model.mtp_layers)
-    return {
-        key: [value[layer] for layer in cut.layers + cut.mtp if layer < len(value)]
-        for key, value in model.config.items()
-        if isinstance(value, list) and len(value) in lengths and _LAYER_LIST.search(key)
-    }
+def quantization_keys(config: dict[str, Any], cut: Cut) -> dict[str, Any]:
+    if not isinstance(quantization := config.get("quantization_config"), dict):
+        return {}
+    return {"quantization_config": {key: _rename_modules(value, cut) for key, value in quantization.items()}}
 
 
 def _rename_modules(value: Any, cut: Cut) -> Any:
@@ -69,18 +78,19 @@ def _rename_modules(value: Any, cut: Cut) -> Any:
     return value
 
 
-def _dense_layers(model: Architecture, cut: Cut) -> dict[str, Any]:
-    dense = sum(not model.is_moe(layer) for layer in cut.layers)
-    if dense == len(cut.layers) and cut.mtp and model.is_moe(cut.mtp[0]):
+def _check_mtp_block(model: ModelConfig, cut: Cut) -> None:
+    first = max(model.size(key, 0) for key in FIRST_MOE_LAYER)
+    if cut.mtp and model.experts and cut.layers[-1] < first < cut.mtp[0]:
         raise AlignError(
             "Megatron builds the MTP layer like the last layer, so an MoE layer must stay:"
-            f" add layer {model.size('first_k_dense_replace', 0)} or a later one"
+            f" add layer {first} or a later one"
         )
-    return {"first_k_dense_replace": dense} if "first_k_dense_replace" in model.config else {}
 
 
-def _indexers(model: Architecture, cut: Cut, notes: list[str]) -> dict[str, Any]:
+def _indexers(model: ModelConfig, cut: Cut, notes: list[str]) -> dict[str, Any]:
     owners = listed_owners(model)
+    if all(owners) and not model.text.keys() & {FREQUENCY, TYPES, PATTERN}:  # the model knows no sharing
+        return {}
     kept = [owners[layer] for layer in cut.layers]
     lender = {layer: max((n for n in range(layer + 1) if owners[n]), default=0) for layer in cut.layers}
     if not kept[0]:
@@ -102,18 +112,21 @@ def _indexers(model: Architecture, cut: Cut, notes: list[str]) -> dict[str, Any]
     return keys
 
 
-def _experts(model: Architecture, kept: list[int], notes: list[str]) -> dict[str, Any]:
-    groups = model.size("n_group", 1)
+def _experts(model: ModelConfig, kept: list[int], notes: list[str]) -> dict[str, Any]:
+    assert model.experts
+    groups = model.fact("groups") or 1
     sizes = Counter(expert * groups // model.experts for expert in kept)
     size = len(kept) // len(sizes)
     # A group's score is the sum of its best two.
     if set(sizes.values()) != {size} or size < 2:
         how = f"equally many from each group of {model.experts // groups} that is used, and " if groups > 1 else ""
         raise AlignError(f"the router cannot be built for these experts: keep {how}at least two")
-    chosen_groups = min(model.size("topk_group", 1), len(sizes))
-    top_k = min(model.size("num_experts_per_tok"), chosen_groups * size)
+    chosen_groups = min(model.size("topk_group", 0) or 1, len(sizes))
+    if not (top_k := model.fact("top_k")):
+        raise AlignError(f"{model.where}: the experts cannot be cut, because no key says how many a token goes to")
+    top_k = min(top_k, chosen_groups * size)
     if top_k == len(kept):
         notes.append("every token now goes to every expert, so the cut does not test the router's choice")
-    keys = dict.fromkeys(_EXPERT_KEYS, len(kept))
-    keys |= {"n_group": len(sizes), "topk_group": chosen_groups, "num_experts_per_tok": top_k}
-    return {key: value for key, value in keys.items() if model.config.get(key) is not None}
+    facts = {"experts": len(kept), "groups": len(sizes), "top_k": top_k}
+    keys = {key: value for fact, value in facts.items() for key in SPELLINGS[fact]} | {"topk_group": chosen_groups}
+    return {key: value for key, value in keys.items() if model.text.get(key)}

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from alignment.reference.architecture import Architecture
+from alignment.spec.model import ModelConfig
 
 FREQUENCY, OFFSET, TYPES, PATTERN = "index_topk_freq", "index_skip_topk_offset", "indexer_types", "index_topk_pattern"
 
 
-def listed_owners(model: Architecture) -> list[bool]:
+def listed_owners(model: ModelConfig) -> list[bool]:
     """As transformers reads the config."""
-    return [model.owns_indexer(layer) for layer in range(model.layers)]
+    return [model.owns_indexer(layer) for layer in range(model.layers or 0)]
 
 
-def megatron_owners(model: Architecture) -> list[bool]:
-    return _periodic(model.layers, model.size(FREQUENCY, 1), model.size(OFFSET, 0))
+def megatron_owners(model: ModelConfig) -> list[bool]:
+    return _periodic(model.layers or 0, model.size(FREQUENCY, 1), model.size(OFFSET, 0))
 
 
 def _periodic(layers: int, frequency: int, offset: int) -> list[bool]:
@@ -27,7 +27,7 @@ def spell(owners: Sequence[bool]) -> str:
     return "".join("F" if owns else "S" for owns in owners)
 
 
-def sharing_keys(owners: list[bool], model: Architecture) -> dict[str, Any] | None:
+def sharing_keys(owners: list[bool], model: ModelConfig) -> dict[str, Any] | None:
     """Config keys that give `owners` under both rules, the model's own if they do; None if Megatron's rule cannot."""
     count = len(owners)
     own = (model.size(FREQUENCY, 1), max(model.size(OFFSET, 0), 1))
@@ -39,6 +39,6 @@ def sharing_keys(owners: list[bool], model: Architecture) -> dict[str, Any] | No
     if rule is None:
         return None
     keys = {FREQUENCY: rule[0], OFFSET: rule[1], TYPES: ["full" if owns else "shared" for owns in owners]}
-    if pattern := model.config.get(PATTERN):
+    if pattern := model.text.get(PATTERN):
         keys[PATTERN] = spell(owners) if isinstance(pattern, str) else keys[TYPES]
     return keys

@@ -10,19 +10,35 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from alignment.cutting.config import EXPERT, LAYER, Cut
+from alignment.cutting.config import EXPERT, Cut
 from alignment.dump.checkpoint import INDEX, WEIGHTS, weight_files
 from alignment.dump.dtypes import DTYPES
 from alignment.dump.model import Shape
 from alignment.dump.tensorfile import Entry, read_header
 from alignment.errors import AlignError
 from alignment.files import read_json_object, write_atomic
-from alignment.reference.architecture import Architecture
+from alignment.spec.model import OTHER_TOWER, ModelConfig
 
 BLOCK_BYTES = 8 << 20
 
 # One row an expert: the router's tensors, and experts that are stored stacked.
-_BY_EXPERT = re.compile(r"\.gate\.|e_score_correction_bias$|\.experts\.(?!\d+\.)")
+_BY_EXPERT = re.compile(r"\.(gate|router|experts|(in|out)put_linear)\.|(e_score_correction|expert)_bias$")
+
+
+def has_expert_rows(name: str, shape: Shape) -> bool:
+    if EXPERT.search(name) or OTHER_TOWER.search(name) or re.search(r"\.shared_(expert|mlp)", name):
+        return False
+    return bool(_BY_EXPERT.search(name)) and math.prod(shape) > 1
+
+
+def _row_axis(shape: Shape) -> int:
+    """The first axis that is longer than 1: a bias may be stored as `[1, experts]`."""
+    return next(axis for axis, size in enumerate(shape) if size != 1)
+
+
+def with_rows(shape: Shape, rows: int) -> Shape:
+    axis = _row_axis(shape)
+    return (*shape[:axis], rows, *shape[axis + 1 :])
 
 
 class Copy(NamedTuple):
@@ -32,7 +48,7 @@ class Copy(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return self.source.shape if self.rows is None else (len(self.rows), *self.source.shape[1:])
+        return self.source.shape if self.rows is None else with_rows(self.source.shape, len(self.rows))
 
     @property
     def nbytes(self) -> int:
@@ -40,7 +56,8 @@ class Copy(NamedTuple):
 
     def blocks(self) -> Iterator[memoryview]:
         shape, storage = self.source.shape, self.source.storage
-        width, block = math.prod(shape if self.rows is None else shape[1:]), BLOCK_BYTES // storage.dtype.itemsize
+        width = math.prod(shape if self.rows is None else with_rows(shape, 1))
+        block = BLOCK_BYTES // storage.dtype.itemsize
         for row in self.rows or [0]:
             for start in range(row * width, (row + 1) * width, block):
                 yield storage.read(start, min(start + block, (row + 1) * width)).data
@@ -54,11 +71,7 @@ def files_by_tensor(folder: Path) -> dict[str, Path]:
     return {name: files[file] for name, file in read_json_object(folder / INDEX)["weight_map"].items()}
 
 
-def layers_in(names: dict[str, Path]) -> set[int]:
-    return {int(match[0]) for name in names if (match := LAYER.search(name))}
-
-
-def plan_copies(files: dict[str, Path], model: Architecture, cut: Cut) -> list[Copy]:
+def plan_copies(files: dict[str, Path], model: ModelConfig, cut: Cut) -> list[Copy]:
     kept = {name: new for name in files if (new := cut.rename(name))}
     needed = sorted({files[name] for name in kept})
     if absent := [path.name for path in needed if not path.exists()]:
@@ -69,8 +82,8 @@ def plan_copies(files: dict[str, Path], model: Architecture, cut: Cut) -> list[C
         entry = headers[files[name]].get(name)
         if entry is None:
             raise AlignError(f"{files[name]}: lacks {name}, which the index places there")
-        sliced = cut.experts is not None and _BY_EXPERT.search(name) and not EXPERT.search(name)
-        if sliced and entry.shape[:1] != (model.experts,):
+        sliced = cut.experts is not None and has_expert_rows(name, entry.shape)
+        if sliced and entry.shape[_row_axis(entry.shape)] != model.experts:
             raise AlignError(
                 f"{files[name]}: {name} is {list(entry.shape)}, not a row for each of {model.experts} experts"
             )

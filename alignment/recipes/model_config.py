@@ -10,7 +10,7 @@ from alignment.cutting.indexers import FREQUENCY, OFFSET, listed_owners, megatro
 from alignment.files import read_json_object
 from alignment.recipes.recipe import Recipe, Value, defaults
 from alignment.recipes.report import Difference
-from alignment.reference.architecture import Architecture
+from alignment.spec.model import ModelConfig
 
 Config = dict[str, Any]
 
@@ -82,7 +82,7 @@ def read_differently(config: Config, recipe: Recipe) -> Iterator[Difference]:
                 values = {"transformers": Value(meant, "built in"), "swift": Value(value, recipe.source(megatron_key))}
                 yield Difference(1, "forward", f"config.{key}", f"the key is absent, so Megatron {effect}", values)
     if config.get("model_type") == "glm_moe_dsa":
-        model = Architecture(config, f"the config.json of {recipe.path}")
+        model = ModelConfig(config, f"the config.json of {recipe.path}")
         listed, periodic = listed_owners(model), megatron_owners(model)
         if listed != periodic:
             values = {

@@ -9,7 +9,15 @@ from alignment.errors import AlignError
 
 # How transformers' decoders spell each fact, the most specific first.
 SPELLINGS = {
-    "layers": ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "num_decoder_layers"),
+    "layers": (
+        "num_hidden_layers",
+        "num_layers",
+        "n_layer",
+        "n_layers",
+        "decoder_layers",
+        "num_decoder_layers",
+        "num_blocks",
+    ),
     "hidden": ("hidden_size", "n_embd", "n_embed", "d_model", "emb_dim"),
     "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads"),
     "kv_heads": ("num_key_value_heads", "num_kv_heads"),
@@ -27,7 +35,7 @@ _MAY_BE_ZERO = ("head_dim", "mlp_size", "experts", "expert_size", "shared_expert
 
 OTHER_TOWER = re.compile(r"vision|visual|audio|image|multi_?modal")
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks)\.(\d+)\.(.*)")
-_MTP_MODULE = re.compile(r"(?:^|\.)mtp(?:_\w+)?\.")
+MTP_MODULE = re.compile(r"(?:^|\.)mtp(?:_\w+)?\.")
 
 
 class ModelConfig:
@@ -93,6 +101,7 @@ class ModelConfig:
             key: value
             for key, value in self.text.items()
             if re.search(named, key) and isinstance(value, list) and all(type(item) is int for item in value)
+            if not key.startswith("mtp_")
         }
 
     def owns_indexer(self, layer: int) -> bool:
@@ -116,7 +125,7 @@ class ModelConfig:
         """The reason that training does not read a checkpoint's tensor; None if there is none."""
         if self.text is not self.config and OTHER_TOWER.search(name):
             return "no part of the text model"
-        if _MTP_MODULE.search(name):
+        if MTP_MODULE.search(name):
             return None if self.mtp_layers else "MTP is off"
         layer = _LAYER.search(name)
         if layer and self.layers and int(layer[1]) >= self.layers + self.mtp_layers:

@@ -6,14 +6,19 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
+from alignment import locations
 from alignment.case.model_source import check_weights
 from alignment.case.tiny import miniatures, write_tiny_weights
 from alignment.cutting import weights
 from alignment.cutting.indexers import listed_owners, megatron_owners, spell
+from alignment.cutting.layer_rules import layer_keys
 from alignment.launch.setup import Environment
 from alignment.reference.architecture import Architecture
+from alignment.spec.model import ModelConfig
 
 # Eight layers whose indexers are FFFSSFSS, as GLM-5.2's are with a longer period.
 GLM = {"num_hidden_layers": 8, "first_k_dense_replace": 3, "index_topk_freq": 3, "index_skip_topk_offset": 3}
@@ -212,3 +217,102 @@ def test_the_real_libraries_accept_a_sharded_cut(cli, make, out):
     owners = [True, False, True, False]
     expected = {"problems": [], "finite": True, "transformers": owners, "megatron": owners}
     assert json.loads(done.stdout.splitlines()[-1]) == expected
+
+
+@pytest.fixture
+def foreign(tmp_path):
+    """A checkpoint of a type that no library knows: six layers, and four stacked experts in every second one."""
+
+    def checkpoint(**changes):
+        text = {"n_layer": 6, "moe_num_experts": 4, "moe_k": 3, "decoder_sparse_step": 2, "mlp_only_layers": [5]}
+        text |= {"layer_types": list("abcdef"), "moe_layer_start_index": 1, "moe_layer_end_index": 4} | changes
+        shapes = {"net.vision.h.7.gate.weight": (5, 2), "mtp.layers.0.mlp.experts.3.weight": (2, 2)}
+        shapes |= {f"net.h.{layer}.norm.weight": (2,) for layer in range(6)}
+        moe = {"router.weight": (4, 2), "stats.e_score_correction_bias": (1, 4), "experts.up_bias": (4, 3)}
+        shapes |= {f"net.h.{layer}.mlp.{name}": shape for layer in (1, 3) for name, shape in moe.items()}
+        write_tiny_weights(shapes, 0, tmp_path / "foreign/model.safetensors")
+        (tmp_path / "foreign/config.json").write_text(json.dumps({"model_type": "new", "text_config": text}))
+        return tmp_path / "foreign"
+
+    return checkpoint
+
+
+def test_a_checkpoint_of_any_type_is_cut_by_its_keys_and_names(cli, foreign, out):
+    source = foreign()
+    done = cli("cut", source, out, "--layers", "2-3,5", "--experts", "1,3")
+    assert done.status == 0 and "was not checked against a model" in done.out
+    assert config_of(out)["text_config"] == {
+        "n_layer": 3, "moe_num_experts": 2, "moe_k": 2, "decoder_sparse_step": 1, "mlp_only_layers": [0, 2],
+        "layer_types": list("cdf"), "moe_layer_start_index": 0, "moe_layer_end_index": 1,
+    }  # fmt: skip
+    old, new = tensors_of(source), tensors_of(out)
+    assert len(new) == 8
+    assert np.array_equal(new["net.vision.h.7.gate.weight"], old["net.vision.h.7.gate.weight"])
+    assert np.array_equal(new["mtp.layers.0.mlp.experts.1.weight"], old["mtp.layers.0.mlp.experts.3.weight"])
+    for name, axis in (("router.weight", 0), ("stats.e_score_correction_bias", 1), ("experts.up_bias", 0)):
+        assert np.array_equal(new[f"net.h.1.mlp.{name}"], old[f"net.h.3.mlp.{name}"].take([1, 3], axis))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words", "cause"),
+    [
+        ({"attn_layer_period": 3}, ["--layers", "0,2"], "attn_layer_period makes the kinds of layer repeat every 3"),
+        ({"num_kv_shared_layers": 2}, ["--layers", "2"], "because of num_kv_shared_layers"),
+        ({"n_layer": 9}, ["--layers", "2"], "one list of the config's 9 layers"),
+        ({"n_layer": None}, ["--layers", "2"], "gives the number of layers"),
+        ({"moe_num_experts": 5}, ["--experts", "2"], "not a row for each of 5 experts"),
+    ],
+)
+def test_what_cannot_be_cut_is_refused_by_name(cli, foreign, out, changes, words, cause):
+    done = cli("cut", foreign(**changes), out, *words)
+    assert (done.status, out.exists()) == (2, False)
+    assert cause in done.err
+
+
+@given(st.integers(2, 5), st.sets(st.integers(0, 11), min_size=1), st.sets(st.integers(0, 11)))
+def test_each_kept_layer_is_dense_or_sparse_as_it_was(step, kept, dense):
+    def sparse(config, layer):
+        return layer not in config["mlp_only_layers"] and (layer + 1) % config["decoder_sparse_step"] == 0
+
+    config = {"num_hidden_layers": 12, "decoder_sparse_step": step, "mlp_only_layers": sorted(dense)}
+    cut = config | layer_keys(ModelConfig(config), sorted(kept), [])
+    assert [sparse(cut, layer) for layer in range(len(kept))] == [sparse(config, layer) for layer in sorted(kept)]
+
+
+MAKE = """
+import sys, torch, transformers
+from alignment.case.in_transformers import miniature
+for name in sys.argv[2:]:
+    config = transformers.AutoConfig.for_model(**miniature(name, {})["config"])
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(f"{sys.argv[1]}/{name}")
+"""
+SAME = """
+import sys, torch, transformers
+for name in sys.argv[2:]:
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    source, (cut, info) = load(f"{sys.argv[1]}/{name}"), load(f"{sys.argv[1]}/{name}.cut", output_loading_info=True)
+    assert not any(info.values()), (name, info)
+    for new, old in enumerate([1, 2]):
+        was = source.model.layers[old].state_dict()
+        for key, value in cut.model.layers[new].state_dict().items():
+            rows = was[key] if was[key].shape == value.shape else was[key].squeeze(0)[[1, 2, 4, 7]].view_as(value)
+            assert torch.equal(value, rows), (name, key)
+    assert getattr(cut.config, "layer_types", [])[:2] == getattr(source.config, "layer_types", [])[1:3]
+    assert cut(torch.arange(20)[None]).logits.isfinite().all()
+"""
+
+
+@pytest.mark.stack
+def test_transformers_loads_the_cuts_of_other_families(cli, tmp_path):
+    families = ["gpt_oss", "ernie4_5_moe"]
+
+    def in_torch(code):
+        command = [Environment("torch").python, "-c", code, tmp_path, *families]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=locations.PACKAGE.parent)
+        assert done.returncode == 0, done.stderr
+
+    in_torch(MAKE)
+    for name in families:
+        done = cli("cut", tmp_path / name, tmp_path / f"{name}.cut", "--layers", "1-2", "--experts", "1-2,4,7")
+        assert done.status == 0 and "not checked" not in done.out
+    in_torch(SAME)
