@@ -56,13 +56,9 @@ _OFF = re.compile(r".*(dropout(_prob|_p)?|pdrop|layerdrop|jitter_noise|jitter_ep
 _MTP = re.compile(r"num_nextn_predict_layers|num_mtp_layers|mtp_num_(hidden_)?layers")
 _ROUTE_SCALE = re.compile(r".*route[dr]?_scal(e|ing_factor)")
 # For a key that has no default, where the class computes none either.
-_UNSET = {
-    "n_routed_experts": 8,
-    "num_experts_per_tok": 2,
-    "n_shared_experts": 1,
-    "head_dim": 16,
-    "num_key_value_heads": 2,
-}
+_UNSET: Config = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1, "num_key_value_heads": 2}
+_UNSET |= {"head_dim": 16, "indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_UNSET |= {"indexer_budget": 16, "indexer_compress_ratio": 4}
 # transformers has these built in for a router with groups and a selection bias. Other stacks must be told.
 _GROUPED_ROUTER = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 _LEGACY_ROPE = ("rope_theta", "rope_scaling", "partial_rotary_factor")
@@ -138,6 +134,10 @@ def _shrink(full: Any, padding: int | None) -> Config:
     if "kv_lora_rank" in declared:  # latent attention has a key for each head, and `head_dim` is its RoPE part
         small |= {key: size for key, size in (("num_key_value_heads", 4), ("head_dim", 8)) if key in small}
         small |= {"qk_head_dim": 32} if "qk_head_dim" in small else {}
+    if "attention_types" in declared:  # kinds of layer, and how often they repeat
+        small["attention_types"] = [[kinds, LAYERS // len(kinds)] for kinds, _ in resolved["attention_types"]]
+    if "axial_pos_embds_dim" in declared:
+        small |= {"axial_pos_embds_dim": [32, 32], "axial_pos_embds": False}
     if "expand" in declared and "num_heads" in small:  # a state-space model's heads share its expanded width
         small["num_heads"] *= declared["expand"]
     return small
@@ -170,7 +170,10 @@ def _configure(kind: Any, arguments: Config, overrides: Config) -> Any:
             for key, value in lists.items()
             if len(asked[key]) != len(value) or (asked[key] == plain[key] and any(x not in asked[key] for x in value))
         }
-    return kind(**copy.deepcopy(arguments | lists | overrides))
+    config = kind(**copy.deepcopy(arguments | lists | overrides))
+    if "layer_types" in _fields(kind) and "conv_bias" in _fields(kind) and config.layer_types is None:
+        config.layer_types = [("conv", "full_attention")[layer % 2] for layer in range(config.num_hidden_layers)]
+    return config
 
 
 def _model(config: Any, device: str) -> Any:
