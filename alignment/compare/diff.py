@@ -19,6 +19,7 @@ from alignment.compare.verdict import Comparison, decide
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor
 from alignment.errors import did_you_mean
+from alignment.pairing.dumps import pair_dumps
 from alignment.result import Finding, Gate, Result, Row, Side, Strength
 from alignment.validation import validate
 
@@ -32,6 +33,7 @@ def diff_dumps(
     why those tensors need only agree within the limit under the bitwise gate.
     """
     asked = None if limit is None else lambda *_: limit
+    a, b = pair_dumps(a, b)
     shortened = shorten(a, b, asked or limit_between(a, b))
     a, b, names = shortened.a, shortened.b, side_names(a, b)
     entries = [BitWaiver(name=name, reason=reason) for name, reason in (waivers or {}).items()]
