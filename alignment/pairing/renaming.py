@@ -29,7 +29,7 @@ def rename(a: Dump, b: Dump) -> Renamed:
     """`b` under the names of `a`. Tensors that only change their names keep their digests."""
     source, weights = _first_weights(a, b)
     if not weights or not all(each.has_values for each in (*source.values(), *weights.values())):
-        return Renamed(b)
+        return Renamed(_by_name_alone(a, b))
     if (a.info.get("isolated") or b.info.get("isolated")) and source.keys() & weights.keys():
         return Renamed(b)  # the trainer has paired it, and knew more
     settled = all(name in source and (_is_fixed(a, b, name) or _same(source[name], t)) for name, t in weights.items())
@@ -40,6 +40,19 @@ def rename(a: Dump, b: Dump) -> Renamed:
         _held(b, each, fixed=settled or (name in source and _is_fixed(a, b, name))) for name, each in weights.items()
     ]
     return _Renaming(b, pairer, dict(zip(weights, pairer.place(held), strict=True))).result()
+
+
+def _by_name_alone(a: Dump, b: Dump) -> Dump:
+    ours, theirs = ({key.name for key in dump.tensors if key.kind in PARAMETER_KINDS} for dump in (a, b))
+    if not (ours - theirs and theirs - ours):
+        return b
+    why = "the parameters' names differ, and pairing them by value needs both sides' weights of one step, as values"
+    return noted(b, why)
+
+
+def noted(dump: Dump, note: str) -> Dump:
+    notes = dump.info.get("notes")
+    return replace(dump, info=dump.info | {"notes": [*(notes if isinstance(notes, list) else ()), note]})
 
 
 def _first_weights(a: Dump, b: Dump) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

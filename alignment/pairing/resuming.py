@@ -9,6 +9,7 @@ from alignment.dump.model import Dump, LeftOut, Tensor
 from alignment.errors import AlignError
 from alignment.pairing.moved import Mover
 from alignment.pairing.one_sided import side_name, spoilt
+from alignment.pairing.renaming import noted
 from alignment.pairing.sites import PLAIN
 
 
@@ -36,16 +37,15 @@ def _shifted(late: Dump, early: Dump, gap: int) -> Dump:
         f"{side_name(late, early)} was resumed after step {_steps_before(late)}, so its first step was compared with "
         f"step {gap + 1} of {side_name(early, late)}"
     )
-    notes = late.info.get("notes")
-    info = {"resumed_after": _steps_before(early), "notes": [*(notes if isinstance(notes, list) else ()), note]}
-    return replace(late, tensors=tensors, info=late.info | info)
+    return noted(replace(late, tensors=tensors, info=late.info | {"resumed_after": _steps_before(early)}), note)
 
 
 def _from_step(early: Dump, late: Dump, first: int) -> Dump:
     side, resumed = side_name(early, late), side_name(late, early)
     kept = {key: tensor for key, tensor in early.tensors.items() if key.step >= first}
     if not kept:
-        return replace(early, left_out=[*early.left_out, LeftOut(f"{side} ends before {resumed} was resumed", True)])
+        after = _steps_before(late)
+        raise AlignError(f"{early.path}: has no step in common with {late.path}, which was resumed after step {after}")
     steps = "step 1" if first == 2 else f"steps 1 to {first - 1}"
     left_out = [
         LeftOut(f"{steps} of {side}, from before {resumed} was resumed", False),

@@ -1,4 +1,4 @@
-"""The model of train_torch.py on Paddle, with other names, fused and transposed weights, and flat tokens in the experts.
+"""The model of train_torch.py on Paddle, with other names, fused and transposed weights, and flat tokens.
 
 It makes its own weights and data. ALIGN_STEPS sets the number of steps, and FAULT seeds one of FAULTS in layer 1.
 """

@@ -8,6 +8,7 @@ from alignment.dump.dtypes import encode
 from alignment.dump.keys import Key
 from alignment.dump.reader import open_dump
 from alignment.dump.writer import DumpWriter, Label, Place
+from alignment.errors import AlignError
 from alignment.pairing.dumps import pair_dumps
 
 EXPERTS = 3
@@ -133,7 +134,9 @@ def test_equal_dumps_and_other_tools_files_come_back_as_they_are(write):
         first, second = pair_dumps(a, b)
         assert first is a
         assert second is b
-    assert not diff_dumps(a, write(run(module="proj"), digests_only=True)).passed
+    result = diff_dumps(a, write(run(module="proj"), digests_only=True))
+    assert not result.passed
+    assert any("pairing them by value needs" in note for note in result.notes)
 
 
 def test_axes_are_found_under_another_name_but_a_transpose_under_the_same_name_fails(write):
@@ -226,8 +229,10 @@ def test_a_resumed_run_lines_up_with_an_unbroken_one(write, module):
         assert {row.key.step for row in result.rows} == {3, 4}
         assert result.not_compared == ["steps 1 to 2 of whole, from before late was resumed"]
         assert any("late was resumed after step 2" in note for note in result.notes)
-    for steps, after, status in (((3,), 2, 2), ((3, 4, 5), 2, 2), ((5, 6), 4, 2), ((2, 3), 2, 1)):
+    for steps, after, status in (((3,), 2, 2), ((3, 4, 5), 2, 2), ((2, 3), 2, 1)):
         assert diff_dumps(unbroken, write(run(steps, module), resumed_after=after)).exit_status == status
+    with pytest.raises(AlignError, match="no step in common"):
+        diff_dumps(unbroken, write(run((5,), module), resumed_after=4))
 
 
 def test_a_resumed_weight_is_its_master_rounded(write):
