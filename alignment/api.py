@@ -9,9 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from alignment.attach import follower
-from alignment.attach.session import Session
-from alignment.capture.selection import Tap
+from alignment.capture import follower
+from alignment.capture.session import Session
 from alignment.errors import AlignError, ExitStatus
 from alignment.pairing.sites import Site
 from alignment.spec.capture import CaptureOptions
@@ -32,12 +31,12 @@ class Capture:
     def record(self, name: str, tensor: TensorT) -> TensorT:
         """Record one more tensor in the microbatch at hand. Carry on with the result, to record its gradient too."""
         session, recorder = self._session, self._session.recorder
-        if not isinstance(tensor, session.subject.tensor_type):
-            raise AlignError(f"{name}: expected a {session.subject.framework} tensor, found {type(tensor).__name__}")
-        if recorder.paused and not session.done and not session.in_forward and session.subject.is_training():
+        if not isinstance(tensor, recorder.adapter.tensor_type):
+            raise AlignError(f"{name}: expected a {session.stack.framework} tensor, found {type(tensor).__name__}")
+        if recorder.paused and not session.done and not session.in_forward and session.stack.is_training():
             raise AlignError(f"{name}: record it after the model's forward pass has begun, and before the update")
-        name += session.call_suffix("output", name)
-        recorder.selection.tap_by_name.setdefault(name, Tap(name, ("output", "output_grad")))
+        if call := session.call_number("output", name):
+            name += f"#{call + 1}"
         return recorder.tap("output", tensor, Site(name, name))
 
 
@@ -60,7 +59,7 @@ def capture_model(
     if not frameworks or not hasattr(model, "named_parameters"):
         raise AlignError(f"expected a torch.nn.Module or a paddle.nn.Layer, found {type(model).__name__}")
     options = CaptureOptions(
-        os.fspath(out),
+        out=os.fspath(out),
         side=side,
         steps=None if steps is None else tuple(steps),
         include=_texts(include),
@@ -70,8 +69,8 @@ def capture_model(
         isolate=None if isolate is None else os.fspath(isolate),
         names=_texts(names),
     )
-    hooks = importlib.import_module(f"alignment.attach.{frameworks.pop()}_hooks")
-    session = follower.begin(options, hooks.subject_of(model, mapped=bool(options.names)))
+    hooks = importlib.import_module(f"alignment.capture.frameworks.{frameworks.pop()}_hooks")
+    session = follower.begin(options, hooks.stack_of(model, options))
     try:
         yield Capture(session)
     except BaseException:

@@ -15,13 +15,13 @@ from alignment import locations
 from alignment.case.discovery import find_cases
 from alignment.case.load import LoadedCase, load_case
 from alignment.errors import AlignError
+from alignment.folders.directory import drop_dumps, failure, record_failure
 from alignment.launch.parents import warm_parents
 from alignment.report.terminal import render
 from alignment.result import Result
 from alignment.run.against_baseline import BASELINE
 from alignment.run.case_run import SIDES_AGREE, RunOptions, run_case
 from alignment.run.determinism import CAPTURE_OFF, REPEAT
-from alignment.run.directory import drop_dumps, failure, record_failure
 
 
 def _runs_folder(config: pytest.Config) -> Path:

@@ -1,1 +1,1 @@
-"""Taps, the lift and isolation. Runs inside a trainer: standard library, numpy and its framework only."""
+"""The one session that attaches to a trainer. It needs only the standard library, numpy and that framework."""

@@ -1,8 +1,8 @@
-"""All that capturing needs from a framework. `torch_adapter` and `paddle_adapter` each implement it."""
+"""All that capturing needs from a framework's tensors and modules. `frameworks` implements it for each."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,9 +11,19 @@ from alignment.capture.device_digest import Digest
 from alignment.dump.sketch.arrays import Arrays
 
 Transform = Callable[[Any], Any]
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # a module's arguments
 
 
 class Adapter(Protocol):
+    tensor_type: type[Any]
+    all_input_gradients: bool
+
+    def dtype(self, tensor: Any) -> str: ...
+
+    def strides(self, tensor: Any) -> tuple[int, ...]: ...
+
+    def needs_gradient(self, tensor: Any) -> bool: ...
+
     def export(self, tensor: Any) -> tuple[np.ndarray, str]:
         """The tensor's stored elements (bit patterns for bf16 and fp8) and its dtype's name. May share memory."""
 
@@ -29,14 +39,30 @@ class Adapter(Protocol):
     def assign(self, target: Any, source: Any) -> None:
         """Overwrite `target` in place, unseen by autograd."""
 
-    def intercept(self, tensor: Any, forward: Transform, backward: Transform) -> Any:
+    def intercept(self, tensor: Any, forward: Transform, backward: Transform, *, shared: bool = False) -> Any:
         """`forward(tensor)`, whose gradient goes through `backward` on its way to `tensor`.
 
-        When both return their argument, no bit of any result changes, the order of gradient sums included.
+        `shared` says that it is a module's input, which other code may use too. `leave` then has to follow.
         """
 
-    def hook(self, module: Any, before: Transform | None, after: Transform | None) -> None:
-        """Pass the module's main input through `before`, and its main output through `after`.
+    def leave(self, entered: Any, output: Any) -> None:
+        """The module that was given the intercepted tensor `entered` has returned `output`."""
+
+    def idle(self, tensor: Any) -> Any:
+        """What a tap passes on while it records nothing."""
+
+    def before_backward(self, roots: Iterable[Any]) -> None: ...
+
+    def hook(self, module: Any, before: Callable[[Call], Call] | None, after: Transform | None) -> None:
+        """Pass the module's arguments through `before`, and its result through `after`.
 
         The two run outside the hooks that the module already has, so those count as the module's own code.
         """
+
+    def modules(self, model: Any) -> dict[str, Any]: ...
+
+    def follow_top_k(self, listener: Callable[[Any, Any], Any]) -> None:
+        """From now on, `listener(scores, indices)` hears of each top-k on the last axis, and may return others."""
+
+    def lift_model(self, model: Any) -> list[str]:
+        """Make a built model float64. Returns each constant that keeps its float32 rounding, on every call."""

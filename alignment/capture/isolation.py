@@ -8,9 +8,10 @@ import numpy as np
 
 from alignment.dump.dtypes import is_float
 from alignment.dump.keys import Key
-from alignment.dump.model import Dump
+from alignment.dump.model import Dump, Tensor
 from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
+from alignment.pairing.filling import fill
 from alignment.pairing.sites import Layout
 
 
@@ -24,7 +25,12 @@ def open_reference(path: Path) -> Dump:
 
 class Reference:
     def __init__(self, dump: Dump) -> None:
-        self._tensors = dump.tensors
+        self.dump = dump
+        self.used = False
+
+    def weights(self) -> dict[str, Tensor]:
+        """The parameters as the run found them; none if its first step was not captured."""
+        return {key.name: tensor for key, tensor in self.dump.tensors.items() if key[:3] == (1, None, "weight")}
 
     def overwrite(self, native: np.ndarray, key: Key, layout: Layout) -> bool:
         """Put this rank's share of the reference's tensor into `native`, a C-ordered array of values.
@@ -32,16 +38,9 @@ class Reference:
         Returns False, and leaves the run to its own result, where the reference has nothing usable: no such tensor,
         another shape, or a NaN that would only spread.
         """
-        tensor = self._tensors.get(key)
+        tensor = self.dump.tensors.get(key)
         if tensor is None or not tensor.has_values or (is_float(tensor.dtype) and tensor.finite is False):
             return False
-        positions = np.asarray(layout.select(np.arange(native.size).reshape(native.shape)))
-        place = layout.place(positions.shape)
-        if tensor.shape != (place.whole if place else positions.shape):
-            return False
-        values = tensor.read()
-        if place:
-            values = values[tuple(slice(a, a + n) for a, n in zip(place.offset, positions.shape, strict=True))]
-        # Of a partial sum only the total is defined, so one rank carries all of it.
-        native.reshape(-1)[positions] = values if layout.summand == 0 else 0
-        return True
+        found = fill(native, layout, tensor)
+        self.used |= found and key.kind != "optimizer"
+        return found

@@ -1,15 +1,14 @@
-"""The one way by which a training loop's tensors reach a dump, on either framework."""
+"""The one way by which a trainer's tensors reach a dump, on either framework."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from alignment.capture.adapter import Adapter
 from alignment.capture.isolation import Reference
-from alignment.capture.selection import Selection
 from alignment.dump.dtypes import decode, encode
 from alignment.dump.keys import PARAMETER_KINDS, SUMMARY_KINDS, Key
 from alignment.dump.model import Shape
@@ -17,11 +16,29 @@ from alignment.dump.sketch.arrays import NUMPY
 from alignment.dump.sketch.compute import is_sketched
 from alignment.dump.writer import DumpWriter, Label
 from alignment.errors import AlignError
-from alignment.pairing.sites import Site
+from alignment.pairing.pairer import Pairer
+from alignment.pairing.sites import Layout, Site
+from alignment.spec.capture import Selection
+
+_GRADIENTS = {"input": "input_grad", "output": "output_grad"}
+
+
+def _same(values: np.ndarray) -> np.ndarray:
+    return values
+
+
+class View(NamedTuple):
+    """How to show a tensor that stacks hold in different forms. Unlike a layout, it may compute."""
+
+    show: Callable[[np.ndarray], np.ndarray]
+    back: Callable[[np.ndarray], np.ndarray] = _same  # from the reference's values to the run's own form
+
+
+AS_IT_IS = View(_same)
 
 
 class Recorder:
-    """The loop keeps `step` and `micro` current, and carries on with whatever each method returns.
+    """The session keeps `step` and `micro` current. A tap carries on with whatever each method returns.
 
     That is the argument itself, unless the run is isolated against a `reference`.
     """
@@ -34,102 +51,124 @@ class Recorder:
         *,
         reference: Reference | None = None,
         lifted: bool = False,
+        prefix: str = "",
     ) -> None:
+        """With a `prefix`, the rank's pieces are tensors of their own, under names that cannot pass for the whole's."""
         self.adapter, self.writer, self.selection = adapter, writer, selection
-        self.reference, self.lifted = reference, lifted
+        self.reference, self.lifted, self.prefix = reference, lifted, prefix
         self._host = adapter.arrays(None) if writer.sketch else NUMPY
         self.step = 1
         self.micro: int | None = None
+        self.paused = False  # taps stay on the model through evaluation, when nothing is to be recorded
         self.recomputing = False  # a forward pass is being repeated for its backward: pin it, but do not record it
-        self.settings: dict[str, dict[str, Any]] = {}  # module name -> what could explain a difference, such as eps
+        self.pairers: list[Pairer] = []  # each gives the names of one source: the checkpoint, then the reference
+        # By microbatch, the gradient of a counted token's loss. One trainer backpropagates sums and another means,
+        # so activation gradients are shown as if it were 1. The run keeps its own scale.
+        self.scales: dict[int | None, float] = {}
 
     @property
     def active(self) -> bool:
-        """Whether this step's tensors are kept. Losses and optimizer scalars always are."""
-        return self.selection.has_step(self.step)
+        """Whether tensors are being kept. Losses and optimizer scalars are, at every step."""
+        return not self.paused and self.selection.has_step(self.step)
 
-    def wants(self, kind: str, name: str) -> bool:
-        return self.selection.wants(self.step, kind, name)
+    def name(self, name: str) -> str:
+        for pairer in self.pairers:
+            name = pairer.name(name)
+        return name
 
-    def observe(self, kind: str, tensor: Any, *sites: Site) -> Any:
-        """Record a tensor outside autograd: a batch, top-k scores or choices, a loss term."""
-        return self._observe(self.step, self.micro, kind, tensor, sites, record=not self.recomputing)
+    def values(self, tensor: Any) -> np.ndarray:
+        return decode(*self.adapter.export(tensor))
 
-    def tap(self, kind: str, tensor: Any, *sites: Site) -> Any:
-        """Record an `input` or `output` now, and its gradient when that arrives, under this step and microbatch."""
-        if not any(self.wants(each, site.name) for site in sites for each in (kind, f"{kind}_grad")):
+    def observe(self, kind: str, tensor: Any, *sites: Site, view: View | None = None) -> Any:
+        """Record a tensor outside autograd: a batch, top-k scores or choices."""
+        if not self.active:
             return tensor
-        step, micro, record = self.step, self.micro, not self.recomputing
-        return self.adapter.intercept(
-            tensor,
-            lambda value: self._observe(step, micro, kind, value, sites, record=record),
-            lambda grad: self._observe(step, micro, f"{kind}_grad", grad, sites),
-        )
+        key = Key(self.step, self.micro, kind, "")
+        return self._observe(key, tensor, self._paired(key, tensor, sites, view), view, record=not self.recomputing)
 
-    def watch(self, module: Any, inputs: Sequence[Site], outputs: Sequence[Site]) -> None:
-        """Tap every call of a module."""
-        self.adapter.hook(
-            module,
-            (lambda tensor: self.tap("input", tensor, *inputs)) if inputs else None,
-            (lambda tensor: self.tap("output", tensor, *outputs)) if outputs else None,
-        )
+    def tap(
+        self, kind: str, tensor: Any, *sites: Site, view: View | None = None, gradient_view: View | None = None
+    ) -> Any:
+        """Record an `input` or `output` now, and its gradient when that arrives, under this step and microbatch."""
+        key, record = Key(self.step, self.micro, kind, ""), not self.recomputing
+        paired = self._paired(key, tensor, sites, view) if self.active else []
+        if not any(self.selection.has_name(site.name) for site in paired):
+            return self.adapter.idle(tensor)
+
+        def backward(grad: Any) -> Any:
+            scale = self.scales.get(key.micro, 1.0)
+            shown = grad if scale == 1 else grad / scale
+            pinned = self._observe(key._replace(kind=_GRADIENTS[kind]), shown, paired, gradient_view)
+            return grad if pinned is shown else pinned if scale == 1 else pinned * scale
+
+        def forward(value: Any) -> Any:
+            return self._observe(key, value, paired, view, record=record)
+
+        return self.adapter.intercept(tensor, forward, backward, shared=kind == "input")
 
     def parameters(self, kind: str, tensors: Iterable[tuple[Any, Sequence[Site]]]) -> None:
         """Record `weight`, `grad` or `updated` tensors. Isolation overwrites them in place."""
-        if not self.active:
-            return
-        for tensor, sites in tensors:
-            pinned = self._observe(self.step, None, kind, tensor, sites)
-            if pinned is not tensor:
+        for tensor, sites in tensors if self.active else ():
+            if (pinned := self._observe(Key(self.step, None, kind, ""), tensor, sites, None)) is not tensor:
                 self.adapter.assign(tensor, pinned)
 
-    def scalar(self, kind: str, name: str, value: float, dtype: str, *, micro: int | None = None) -> float:
-        """Record a `loss` or `optimizer` number, given the dtype that it was computed in."""
-        raw = encode(np.asarray(value), dtype)
-        pinned = self._record(self.step, micro, kind, raw, dtype, [Site(name, name)], not self.recomputing)
+    def scalar(self, kind: str, name: str, value: float, dtype: str, *, micro: int | None = None) -> None:
+        """Record a number, given the dtype that it was computed in."""
+        key = Key(self.step, micro, kind, self.name(name))
+        if not self.paused and self.selection.wants(self.step, kind, key.name):
+            site = Site(key.name, name, owner=None if kind in SUMMARY_KINDS else name)
+            self.writer.add(self._label(key, site, dtype, ()), encode(np.asarray(value), dtype), self._host)
+
+    def pinned(self, kind: str, name: str, value: float, dtype: str) -> float:
+        """The number to carry on with: in isolation, the reference's of this step."""
+        own, theirs = decode(encode(np.asarray(value), dtype), dtype), np.zeros((), np.float64)
+        key = Key(self.step, None, kind, self.prefix + name)
+        found = self.reference and self.active and self.reference.overwrite(theirs, key, Layout())
         # Where the reference agrees as far as `dtype` can say, the digits beyond it are not thrown away.
-        return value if pinned is None or pinned == decode(raw, dtype) else float(pinned)
+        return float(theirs) if found and theirs != own else value
 
-    def _observe(
-        self, step: int, micro: int | None, kind: str, tensor: Any, sites: Sequence[Site], record: bool = True
-    ) -> Any:
-        sites = [site for site in sites if self.selection.wants(step, kind, site.name)]
-        if not sites:
+    def _paired(self, key: Key, tensor: Any, sites: Sequence[Site], view: View | None) -> Sequence[Site]:
+        def read() -> np.ndarray:
+            return view.show(self.values(tensor)) if view else self.values(tensor)
+
+        shape = None if view else tuple(tensor.shape)
+        for pairer in self.pairers if key.kind != "batch" else ():
+            sites = [new for site in sites for new in pairer.sites(key._replace(name=site.name), site, read, shape)]
+        return sites
+
+    def _observe(self, at: Key, tensor: Any, sites: Sequence[Site], view: View | None, record: bool = True) -> Any:
+        """`at` has no name: each site gives its own."""
+        sites = [site for site in sites if self.selection.wants(at.step, at.kind, site.name)]
+        reduced = (self.writer.digests_only or self.writer.sketch) and at.kind != "choice"
+        if reduced and not (self.reference or view):
+            sites = [site for site in sites if record and not self._reduced(at._replace(name=site.name), tensor, site)]
+        if not sites or not (record or self.reference):
             return tensor
-        if (
-            (self.writer.digests_only or self.writer.sketch)
-            and not self.reference
-            and kind not in ("choice", *SUMMARY_KINDS)
-        ):
-            sites = [
-                site for site in sites if record and not self._reduced(Key(step, micro, kind, site.name), tensor, site)
-            ]
-            if not sites:
-                return tensor
         raw, dtype = self.adapter.export(tensor)
-        pinned = self._record(step, micro, kind, raw, dtype, sites, record)
-        return tensor if pinned is None else self.adapter.restore(pinned, tensor)
+        if view:
+            shown = view.show(decode(raw, dtype))
+            raw, dtype = (shown.astype(np.int64), "int64") if at.kind == "batch" else (encode(shown, dtype), dtype)
+        for site in sites if record else ():
+            self._write(at._replace(name=site.name), site, raw, dtype)
+        pinned = self._pinned(at, sites, raw, dtype)
+        return tensor if pinned is None else self.adapter.restore(view.back(pinned) if view else pinned, tensor)
 
-    def _record(
-        self, step: int, micro: int | None, kind: str, raw: np.ndarray, dtype: str, sites: Sequence[Site], record: bool
-    ) -> np.ndarray | None:
-        """Write each site's piece, and return the values to carry on with if isolation has changed them."""
-        pinned, changed = None, False
+    def _write(self, key: Key, site: Site, raw: np.ndarray, dtype: str) -> None:
+        piece = np.asarray(site.layout_of(key.kind).select(raw))
+        if key.kind == "choice":  # a set has one digest, whatever its order
+            piece, dtype = np.sort(piece.astype(np.int64), axis=-1), "int64"
+        self.writer.add(self._label(key, site, dtype, piece.shape), piece, self._host)
+
+    def _pinned(self, at: Key, sites: Sequence[Site], raw: np.ndarray, dtype: str) -> np.ndarray | None:
+        """The values to carry on with, if isolation has any. Scores are only evidence for the choice."""
+        if not self.reference or at.kind == "scores":
+            return None
+        values, changed = np.array(decode(raw, dtype), order="C"), False
         for site in sites:
-            key = Key(step, micro, kind, site.name)
-            layout = site.layout_of(kind)
-            if record:
-                piece = np.asarray(layout.select(raw))
-                if kind == "choice":
-                    piece = np.sort(piece.astype(np.int64), axis=-1)  # a set has one digest, whatever its order
-                self.writer.add(
-                    self._label(key, site, "int64" if kind == "choice" else dtype, piece.shape), piece, self._host
-                )
-            # Scores are only evidence for the choice, which is what gets pinned.
-            if self.reference and kind != "scores" and self.selection.has_step(step):
-                pinned = np.array(decode(raw, dtype), order="C") if pinned is None else pinned
-                changed |= self.reference.overwrite(pinned, key, layout)
-        return pinned if changed else None
+            layout = site.layout_of(at.kind)
+            key = at._replace(name=self.prefix + site.name)
+            changed |= self.reference.overwrite(values, key, Layout(layout.select) if self.prefix else layout)
+        return values if changed else None
 
     def _reduced(self, key: Key, tensor: Any, site: Site) -> bool:
         """Record a digest or a sketch without copying the tensor from its accelerator, if that can be done."""
@@ -152,6 +191,7 @@ class Recorder:
         # A parameter's dtype is the model's own choice, and is compared; an activation's shows a missed cast.
         if self.lifted and dtype == "float32" and key.kind not in PARAMETER_KINDS:
             raise AlignError(f"{key} is still float32 in a lifted run: the lift missed a cast in {site.native}")
-        layout, tap = site.layout_of(key.kind), self.selection.tap_by_name.get(site.name)
-        owner = tap.owner_of(key.kind) if tap else None
-        return Label(key, dtype, site.native, layout.place(shape), layout.sequence_axes, owner)
+        layout, owner = site.layout_of(key.kind), site.owner_of(key.kind)
+        place = None if self.prefix else layout.place(shape)
+        key = key._replace(name=self.prefix + key.name)
+        return Label(key, dtype, site.native, place, layout.sequence_axes, owner and self.prefix + owner)

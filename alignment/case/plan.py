@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from alignment.capture.selection import Selection
 from alignment.case.batches import write_batches
 from alignment.case.layout import layout_problems, pad_multiple
 from alignment.case.load import LoadedCase
@@ -18,6 +17,7 @@ from alignment.case.selection import selection_of
 from alignment.errors import AlignError
 from alignment.reference.architecture import FAMILIES, Architecture
 from alignment.spec.backends import BACKENDS
+from alignment.spec.capture import Selection
 from alignment.spec.job import Parallel, Recipe
 from alignment.spec.model import ModelConfig
 from alignment.validation import validate
@@ -110,7 +110,7 @@ def _plan_side(loaded: LoadedCase, name: str, source: ModelSource | None, multip
     stock_padding = side.backend == "megatron" and not accurate
     padding = train.pad_multiple or (None if stock_padding else multiple)
     recipe = dataclasses.replace(train, pad_multiple=padding)
-    selection = selection_of(loaded, model, recipe)
+    selection = selection_of(loaded, source, recipe)
     return SidePlan(name, side, side.backend or "", model, recipe, side.parallel, selection, accurate, deterministic)
 
 

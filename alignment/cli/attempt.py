@@ -13,10 +13,17 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from alignment.folders.directory import (
+    DEFAULT_ROOT,
+    LATEST,
+    DirectoryInUseError,
+    failure,
+    record_failure,
+    result_directory,
+)
+from alignment.folders.earlier import holds_result
 from alignment.launch.agents.redact import Redactor
 from alignment.result import RESULT_FILE, RUN_MARK
-from alignment.run.directory import DEFAULT_ROOT, LATEST, DirectoryInUseError, failure, record_failure, result_directory
-from alignment.run.earlier import holds_result
 
 # Every NAME=VALUE in a word, also inside `--env=NAME=VALUE`. A message may quote it, and is saved.
 _ASSIGNMENT = re.compile(r"(\w+)=(?=(.*))", re.DOTALL)

@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pad-multiple", type=_positive, metavar="N", help="make ms-swift pad to a multiple of N")
     maps = f"a name map of your own, or one of {', '.join(BUNDLED)}; may be repeated"
     add("--names", action="append", default=[], metavar="FILE", help=maps)
+    add("--checkpoint", default="", metavar="DIR", help="name parameters by their values in this checkpoint")
     add("command", nargs="+", metavar="COMMAND", help="the training command, after --")
 
 
@@ -48,6 +49,7 @@ def execute(args: argparse.Namespace) -> int:
         exclude=tuple(args.exclude),
         names=tuple(args.names),
         sketch=args.sketch,
+        checkpoint=args.checkpoint,
     )
     with capture_environment(options, os.environ) as variables:
         if status := _run(args.command, {**os.environ, **variables}):

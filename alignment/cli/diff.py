@@ -13,9 +13,9 @@ from alignment.cli.read_flags import add_read_arguments, read_options
 from alignment.compare.diff import diff_dumps
 from alignment.dump.readers import open_pair
 from alignment.errors import AlignError
+from alignment.folders.directory import result_directory
 from alignment.report.terminal import render
 from alignment.result import Result
-from alignment.run.directory import result_directory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

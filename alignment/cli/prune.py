@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from alignment.errors import AlignError
-from alignment.run.directory import DEFAULT_ROOT, prune
+from alignment.folders.directory import DEFAULT_ROOT, prune
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

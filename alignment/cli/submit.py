@@ -14,11 +14,11 @@ from alignment.cli import run
 from alignment.cli.launch_flags import launch_arguments, launch_choices
 from alignment.errors import AlignError
 from alignment.files import write_atomic
+from alignment.folders.directory import run_directory, run_path
 from alignment.launch import slurm
 from alignment.launch.job_script import JOB_LOG, JobScript, check_job, job_script
 from alignment.launch.processes import tail
 from alignment.result import RESULT_FILE, Result
-from alignment.run.directory import run_directory, run_path
 
 SCRIPT_FILE = "job.sbatch"
 _SBATCH_FLAGS = ("partition", "account", "time", "gpus-per-node")

@@ -19,8 +19,6 @@ from alignment.errors import AlignError
 from alignment.patches.registry import patch, wrap
 from alignment.spec.job import Job
 
-_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO", "NVIDIA_TF32_OVERRIDE", "TORCH_COMPILE_DISABLE")
-
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
@@ -54,7 +52,7 @@ def configure(job: Job) -> None:
     random.seed(job.recipe.seed)
     np.random.seed(job.recipe.seed)
     torch.manual_seed(job.recipe.seed)
-    if job.device == "cpu" and job.precision == "bfloat16":
+    if job.device == "cpu" and job.dtype == "bfloat16":
         wide_layer_norm()
     if job.deterministic_mode:
         make_deterministic()
@@ -77,18 +75,3 @@ def make_deterministic() -> None:
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-
-
-def facts(device: str) -> dict[str, Any]:
-    """What is really in force, read back from torch."""
-    return {
-        "determinism": {
-            "seed": torch.initial_seed(),
-            "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
-            "cudnn_deterministic": torch.backends.cudnn.deterministic,
-            "tf32": torch.backends.cuda.matmul.allow_tf32,
-            **{name: os.environ[name] for name in _VARIABLES if name in os.environ},
-        },
-        "threads": torch.get_num_threads(),
-        "device_name": torch.cuda.get_device_name() if device == "cuda" else torch.backends.cpu.get_cpu_capability(),
-    }

@@ -13,6 +13,7 @@ from pathlib import Path
 from alignment import locations
 from alignment.capture.isolation import open_reference
 from alignment.dump import layout
+from alignment.dump.checkpoint import open_checkpoint
 from alignment.dump.model import Dump
 from alignment.dump.reader import is_dump, open_dump
 from alignment.errors import AlignError
@@ -21,7 +22,7 @@ from alignment.pairing.name_maps import BUNDLED, load_map
 from alignment.spec.capture import FAILURE_SUFFIX, VARIABLE, CaptureOptions
 
 # It holds nothing but a sitecustomize, so no module of the harness's environment reaches a trainer.
-_BOOT = locations.PACKAGE / "attach" / "boot"
+_BOOT = locations.PACKAGE / "capture" / "boot"
 
 
 @contextlib.contextmanager
@@ -36,6 +37,7 @@ def capture_environment(options: CaptureOptions, base: Mapping[str, str]) -> Ite
         out=str(Path(options.out).absolute()),
         run=options.run or uuid.uuid4().hex,
         isolate=options.isolate and str(Path(options.isolate).absolute()),
+        checkpoint=options.checkpoint and str(Path(options.checkpoint).absolute()),
         names=tuple(name if name in BUNDLED else str(Path(name).absolute()) for name in options.names),
     )
     options.pending.mkdir(parents=True)
@@ -81,6 +83,8 @@ def _check(options: CaptureOptions) -> None:
         raise AlignError(f"step {max(options.steps)} is asked for, but the last step is {options.last_step}")
     for name in options.names:
         load_map(name)
+    if options.checkpoint:
+        open_checkpoint(Path(options.checkpoint))
     if options.isolate:
         open_reference(Path(options.isolate))
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from alignment.launch.processes import tail
-from alignment.worker.protocol import ERROR, PROGRESS
+from alignment.spec.protocol import ERROR, PROGRESS
 
 _TAIL_BYTES = 1 << 16
 _STACK_FRAMES = 8

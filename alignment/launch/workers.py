@@ -82,7 +82,7 @@ def _job_paths(job_file: Path) -> Iterator[Path]:
     yield job_file.parent
     if out := job.get("out"):
         yield next(folder for folder in Path(out).parents if folder.exists())
-    yield from (Path(job[key]) for key in ("checkpoint", "reference") if job.get(key))
+    yield from (Path(job[key]) for key in ("checkpoint", "isolate") if job.get(key))
     yield from (Path(job[key]).parent for key in ("batches", "patch") if job.get(key))
     for link in Path(job["checkpoint"]).iterdir() if job.get("checkpoint") else ():
         if link.is_symlink():

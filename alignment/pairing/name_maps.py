@@ -12,13 +12,7 @@ from alignment.errors import AlignError, did_you_mean
 from alignment.files import read_json_object
 
 FORMAT, VERSION = "align-names", 1
-# Each is used for models that derive from a class of this package. The first that fits counts.
-BUNDLED = {
-    "paddlefleet": "paddlefleet",
-    "paddleformers": "paddleformers",
-    "megatron": "megatron",
-    "huggingface": "transformers",
-}
+BUNDLED = ("paddlefleet", "paddleformers", "megatron", "huggingface")
 _FOLDER = Path(__file__).with_name("names")
 _PATTERNS = ("transposed", "inputs", "outputs")
 _KEYS = ("format", "version", "about", "rename", "fused", "fused_by_group", "sequence_first", *_PATTERNS)
@@ -56,12 +50,10 @@ class NameMap:
         ]
 
 
-def map_for(model_class: type, chosen: Sequence[str]) -> NameMap:
-    """The bundled map that fits the model, unless one is chosen; then the chosen maps in their order."""
-    packages = [base.__module__.partition(".")[0] for base in model_class.__mro__]
-    fitting = [name for name, package in BUNDLED.items() if package in packages]
+def map_for(own: str, chosen: Sequence[str]) -> NameMap:
+    """The stack's `own` bundled map, if it has one and no other is chosen; then the chosen maps in their order."""
     result = NameMap()
-    for name in chosen if BUNDLED.keys() & set(chosen) else [*fitting[:1], *chosen]:
+    for name in chosen if not own or set(BUNDLED) & set(chosen) else [own, *chosen]:
         result = result.then(load_map(name))
     return result
 

@@ -17,12 +17,6 @@ def stable_topk(scores: torch.Tensor, k: int, dim: int = -1, largest: bool = Tru
     return torch.return_types.topk((ranked.values.narrow(dim, 0, k), ranked.indices.narrow(dim, 0, k)))
 
 
-def ranked(scores: torch.Tensor, indices: torch.Tensor) -> Any:
-    """A top-k result for a choice from a dump, which is a set. Routers add their weights up in the order of rank."""
-    values, order = scores.gather(-1, indices).sort(descending=True, stable=True)
-    return torch.return_types.topk((values, indices.gather(-1, order)))
-
-
 class _OtherTopK(TorchFunctionMode):
     def __init__(self, topk: Callable[..., Any]) -> None:
         super().__init__()
@@ -31,7 +25,7 @@ class _OtherTopK(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return (self._topk if func is torch.topk or func is torch.Tensor.topk else func)(*args, **kwargs or {})
+        return (self._topk if getattr(func, "__name__", "") == "topk" else func)(*args, **kwargs or {})
 
 
 def replace_topk(owner: Any, function: str, topk: Callable[..., Any]) -> None:

@@ -125,8 +125,3 @@ class Architecture(ModelConfig):
             yield "indexer.k_norm.weight", (width,)
             yield "indexer.k_norm.bias", (width,)
             yield "indexer.weights_proj.weight", (heads, self.hidden)
-
-
-def mtp_loss_name(depth: int) -> str:
-    """The name of the loss of MTP layer `depth`, counted from 0."""
-    return "mtp_loss" if depth == 0 else f"mtp_loss_{depth + 1}"

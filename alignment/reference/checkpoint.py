@@ -2,51 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import paddle
 
-from alignment.capture.isolation import Reference
-from alignment.capture.paddle_adapter import PaddleAdapter
-from alignment.drivers.paddle.names import Names
 from alignment.dump.checkpoint import open_checkpoint
-from alignment.dump.model import Dump
 from alignment.errors import AlignError
+from alignment.pairing.filling import fill
+from alignment.pairing.name_maps import NameMap, Rename, load_map
+from alignment.pairing.naming import Naming
+from alignment.pairing.sites import Split
+from alignment.reference.architecture import Architecture
+from alignment.reference.model.config import Config
 
 
-def load_weights(model: paddle.nn.Layer, names: Names, folder: Path) -> None:
-    adapter = PaddleAdapter()
-    for parameter, _, values in _stored_weights(model, names, folder):
-        adapter.assign(parameter, adapter.restore(values, parameter))
+def _naming(model: Architecture, config: Any) -> Naming:
+    """PaddleFleet's names, which the model follows, and then the family's own."""
+    family = model.family
+    gate, up, down = family.expert_projections
+    renames = (
+        Rename(r"\.gate\.e_score_correction_bias$", f".{family.router_bias}"),
+        Rename(r"\.mlp\b", f".{family.moe or 'mlp'}"),
+        Rename(r"\.down_proj\b", f".{down}"),
+    )
+    return Naming(load_map("paddlefleet").then(NameMap(renames, {"up_gate_proj": [gate, up]})), (), config)
 
 
-def verify_weights(model: paddle.nn.Layer, names: Names, folder: Path) -> None:
-    """For a model that a library has loaded: its loader leaves what it cannot find as it was initialised."""
-    for parameter, native, values in _stored_weights(model, names, folder):
-        if not np.array_equal(parameter.numpy(), values):
-            raise AlignError(f"{folder}: after loading, {native} differs from the checkpoint")
-
-
-def _stored_weights(
-    model: paddle.nn.Layer, names: Names, folder: Path
-) -> Iterator[tuple[paddle.Tensor, str, np.ndarray]]:
-    """Each parameter and buffer, its name, and the checkpoint's values in its layout."""
-    stored = open_checkpoint(folder)
-    expected = names.architecture.tensors()
+def load_weights(model: paddle.nn.Layer, config: Config, folder: Path) -> None:
+    stored, architecture, tp = open_checkpoint(folder), config.architecture, config.mesh.tp
+    naming, expected = _naming(architecture, model.config), architecture.tensors()
     for name in stored:
-        if name not in expected and not names.architecture.why_skipped(name):
+        if name not in expected and not architecture.why_skipped(name):
             raise AlignError(f"{folder}: the model has no place for {name}")
-    # Finding a rank's share of a logical tensor is what isolation does too.
-    source = Reference(Dump(folder, {tensor.key: tensor for tensor in stored.values()}))
-    for parameter, sites in names.parameters(model):
-        values = np.full(parameter.shape, np.nan, np.float64 if parameter.dtype == paddle.float64 else np.float32)
-        for site in sites:
+    for native, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        values, name = np.full(tensor.shape, np.nan, np.float32), naming.logical(native)
+        shard = Split(tensor.split_axis, tp.rank, tp.size) if getattr(tensor, "is_distributed", False) else None
+        for site in naming.sites(name, native, values.shape, transposed=naming.is_transposed(name), shard=shard):
             if site.name not in stored:
                 raise AlignError(f"{folder}: {site.name} is missing")
-            if not source.overwrite(values, stored[site.name].key, site.layout):
-                raise AlignError(f"{folder}: {site.name}, {list(stored[site.name].shape)}, does not fit {site.native}")
+            if not fill(values, site.layout, stored[site.name]):
+                raise AlignError(f"{folder}: {site.name}, {list(stored[site.name].shape)}, does not fit {native}")
         if np.isnan(values).any():
-            raise AlignError(f"{folder}: {sites[0].native} holds NaN, or was not filled completely")
-        yield parameter, sites[0].native, values
+            raise AlignError(f"{folder}: {native} holds NaN, or was not filled completely")
+        tensor.detach().copy_(paddle.to_tensor(values, place=tensor.place).astype(tensor.dtype), True)

@@ -44,7 +44,7 @@ class Gradients:
     @paddle.no_grad()
     def norm(self, grads: Sequence[paddle.Tensor]) -> paddle.Tensor:
         squares = [grad.square().sum() for p, grad in zip(self.parameters, grads, strict=True) if self._counts(p)]
-        return self.mesh.world.sum(paddle.stack([paddle.zeros([], "float32"), *squares]).sum()).sqrt()
+        return paddle.sqrt(self.mesh.world.sum(paddle.stack([paddle.zeros([], "float32"), *squares]).sum()))
 
     def _counts(self, parameter: paddle.Tensor) -> bool:
         """Whether this rank holds the first copy."""

@@ -8,7 +8,16 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from alignment.capture.paddle_adapter import intercept
+
+class _Exchange(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: paddle.Tensor, forward: Any, backward: Any) -> paddle.Tensor:
+        ctx.transform, result = backward, forward(x)
+        return result.clone() if result is x else result  # or Paddle would take it for an in-place op
+
+    @staticmethod
+    def backward(ctx: Any, grad: paddle.Tensor) -> paddle.Tensor:
+        return ctx.transform(grad)
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,9 @@ class Ranks:
         return x if self.size == 1 else x.chunk(self.size, axis)[self.rank].contiguous()
 
     def _exchange(self, x: paddle.Tensor, forward: Any, backward: Any) -> paddle.Tensor:
-        return x if self.size == 1 else intercept(x, forward, backward)
+        if self.size == 1:
+            return x
+        return forward(x) if x.stop_gradient or not paddle.is_grad_enabled() else _Exchange.apply(x, forward, backward)
 
     def _all_reduce(self, x: paddle.Tensor) -> paddle.Tensor:
         total = _portable(x)

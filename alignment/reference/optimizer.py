@@ -6,8 +6,9 @@ Paddle's own AdamW holds its scalars in float32, and its clipping divides by `ma
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import paddle
 
@@ -21,14 +22,41 @@ class State:
     variance: paddle.Tensor
 
 
-class AdamW:
-    def __init__(self, parameters: Sequence[paddle.Tensor], recipe: Recipe) -> None:
+Pairs = list[tuple[paddle.Tensor, paddle.Tensor]]  # each parameter with its gradient
+Norm = Callable[[Sequence[paddle.Tensor]], paddle.Tensor]
+
+
+@dataclass
+class _Clipping:
+    optimizer: AdamW
+    norm: Norm
+
+    def __call__(self, pairs: Pairs) -> Pairs:
+        factor = self.optimizer.clip_factor(self.norm([grad for _, grad in pairs]).item())
+        return [(parameter, grad * factor) for parameter, grad in pairs]
+
+    @property
+    def clip_norm(self) -> float:
+        return self.optimizer.clip_grad
+
+
+class AdamW(paddle.optimizer.Optimizer):
+    """It reads each parameter's `main_grad`, and keeps its settings and masters where Paddle's own does too."""
+
+    _beta1, _beta2 = property(attrgetter("adam_beta1")), property(attrgetter("adam_beta2"))
+    _epsilon, _weight_decay = property(attrgetter("adam_eps")), property(attrgetter("weight_decay"))
+
+    def __init__(self, parameters: Sequence[paddle.Tensor], recipe: Recipe, norm: Norm) -> None:
+        """`norm` gives that of all ranks' gradients."""
+        super().__init__(float(recipe.lr), list(parameters))
         self.parameters = parameters
         self.adam_beta1, self.adam_beta2, self.adam_eps = recipe.adam_beta1, recipe.adam_beta2, recipe.adam_eps
         self.weight_decay, self.clip_grad = recipe.weight_decay, recipe.clip_grad
         self.steps = 0
         masters = [parameter.detach().astype("float32") for parameter in parameters]
         self.states = [State(master, paddle.zeros_like(master), paddle.zeros_like(master)) for master in masters]
+        self._master_weights = {each.name: master for each, master in zip(parameters, masters, strict=True)}
+        self._grad_clip = _Clipping(self, norm)
 
     def clip_factor(self, norm: float) -> float:
         return min(self.clip_grad / (norm + 1e-6), 1.0) if self.clip_grad else 1.0
@@ -37,12 +65,13 @@ class AdamW:
         return self.weight_decay if parameter.ndim > 1 else 0.0
 
     @paddle.no_grad()
-    def step(self, grads: Sequence[paddle.Tensor], clip_factor: float, lr: float) -> None:
-        """Update the masters. `publish` hands them to the model."""
+    def step(self) -> None:
         self.steps += 1
-        for parameter, state, grad in zip(self.parameters, self.states, grads, strict=True):
-            if not parameter.stop_gradient:
-                self.update(state, grad * clip_factor, lr, self.decay_of(parameter))
+        clipped = self._grad_clip([(parameter, parameter.main_grad) for parameter in self.parameters])
+        for (parameter, grad), state in zip(clipped, self.states, strict=True):
+            self.update(state, grad, self.get_lr(), self.decay_of(parameter))
+            if state.master.dtype != parameter.dtype:
+                parameter.detach().copy_(state.master.astype(parameter.dtype), True)
 
     def update(self, state: State, grad: paddle.Tensor, lr: float, decay: float) -> None:
         beta1, beta2 = self.adam_beta1, self.adam_beta2
@@ -50,8 +79,3 @@ class AdamW:
         state.variance.scale_(beta2).add_(grad.square().scale_(1 - beta2))
         denominator = state.variance.sqrt().scale_(1 / math.sqrt(1 - beta2**self.steps), bias=self.adam_eps)
         state.master.scale_(1 - lr * decay).subtract_((state.mean / denominator).scale_(lr / (1 - beta1**self.steps)))
-
-    def publish(self) -> None:
-        for parameter, state in zip(self.parameters, self.states, strict=True):
-            if state.master.dtype != parameter.dtype:
-                parameter.detach().copy_(state.master.astype(parameter.dtype), True)

@@ -9,8 +9,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from alignment.errors import AlignError
+from alignment.folders.directory import LATEST
 from alignment.result import RESULT_FILE, RUN_MARK, Result
-from alignment.run.directory import LATEST
 
 
 @dataclass

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from alignment.folders.earlier import report_files, set_aside
 from alignment.report.history import Entry, Night
 from alignment.report.markdown import render_markdown
 from alignment.report.overview import Overview
@@ -15,7 +16,6 @@ from alignment.report.runs import Run
 from alignment.report.tables import render_csv
 from alignment.report.trends import STATES, analyse
 from alignment.result import REPORT_FILE, Result
-from alignment.run.earlier import report_files, set_aside
 
 
 def _remove_earlier(out: Path) -> None:

@@ -23,7 +23,6 @@ from alignment.dump.model import Dump
 from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
 from alignment.result import Check, Finding, Row
-from alignment.run.jobs import wanted
 
 BASELINE = "matches_baseline"
 _ONE_RANKS = re.compile(r"rank\d+\.")
@@ -116,7 +115,7 @@ def stand_against_baseline(plan: Plan, lifted: dict[str, Dump], native: dict[str
             if lines is None:
                 raise AlignError(f"the baseline {store.lifted} is stale: it has no side {name}")
             _require_same_form(lines, dump, store.lifted)
-            drift = standing.drifts[name] = measure_drift(lines, dump, wanted(plan, name))
+            drift = standing.drifts[name] = measure_drift(lines, dump, plan.sides[name].selection.wants)
             if (folder := store.tensors(baseline.checksum, name)).exists():
                 _hold_against_tensors(open_dump(folder), dump, drift)
                 standing.notes.append(f"{name} was also held against the baseline's full tensors")
@@ -191,7 +190,7 @@ def _hold_against_native(plan: Plan, written: Written, name: str, dump: Dump, st
     except AlignError as error:
         standing.error = f"{error}\nTo freeze it: {_freeze_command(plan, '--native')}"
         return
-    drift = measure_drift(lines, dump, wanted(plan, name), native=True)
+    drift = measure_drift(lines, dump, plan.sides[name].selection.wants, native=True)
     for slot in list(drift.moved)[:1]:
         cause = f"{name}'s bits differ from its native baseline for {machine_key(dump)}"
         standing.native_findings.append(_slot_finding(slot, cause, "native_baseline", [name]))

@@ -18,8 +18,8 @@ from alignment.compare.coverage import parameter_gaps, row_gaps, scalar_notes, s
 from alignment.compare.policy import Policy
 from alignment.compare.verdict import decide
 from alignment.dump.model import Dump
-from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
+from alignment.folders.directory import DEFAULT_ROOT, run_directory
 from alignment.launch.pins.state import gate_state
 from alignment.launch.prepare import LaunchChoices
 from alignment.report.run_page import write_run_report
@@ -30,7 +30,6 @@ from alignment.run.claims import precision_notes, require_claims, where_it_ran
 from alignment.run.coverage import recipe_gaps
 from alignment.run.determinism import prove_determinism
 from alignment.run.diagnosis import Diagnostician
-from alignment.run.directory import DEFAULT_ROOT, run_directory
 from alignment.run.progress import Progress
 from alignment.run.runner import Request, Runner
 
@@ -98,15 +97,13 @@ def _train(runner: Runner, outcome: Outcome) -> tuple[Dumps, Dumps]:
         requests += [Request(side, "lifted", lifted=True) for side in sides]
     try:
         dumps = runner.run(*requests)
-        raw = [open_dump(dump.path) for dump in dumps]
+        raw = [runner.raw[dump.path] for dump in dumps]
         outcome.own, outcome.lifted = (dict(zip(sides, pair, strict=True)) for pair in (raw[:2], raw[-2:]))
     finally:
         outcome.result.sides = {name: _side(runner, name, outcome.own.get(name)) for name in sides}
     for name, side in sides.items():
         require_claims(side, runner.plan.case.precision, outcome.own[name])
         require_claims(side, "lifted", outcome.lifted[name])
-    if lacking := set.intersection(*(runner.absent_gradients.get(side, set()) for side in sides)):
-        raise AlignError(f"neither side produced {min(lacking, key=str)}")
     return dict(zip(sides, dumps[:2], strict=True)), dict(zip(sides, dumps[-2:], strict=True))
 
 
@@ -128,10 +125,11 @@ def _judge(runner: Runner, options: RunOptions, outcome: Outcome, own: Dumps, li
     beside = list(standing.findings(between.rows, explained=diverged))
     result.checks = [Check(name=SIDES_AGREE, passed=between.passed), *filter(None, [standing.check])]
     if plan.case.prove_determinism and not diverged:
-        for check, findings in prove_determinism(runner, own):
+        for check, findings in prove_determinism(runner, outcome.own):
             result.checks.append(check)
             beside += findings
     doubts = [standing.error] if standing.error else []
+    doubts += [part.text for dump in (*own.values(), *lifted.values()) for part in dump.left_out if part.matters]
     decided = decide(dataclasses.replace(diagnosis.comparison, beside=beside, doubts=doubts), policy)
     for name in decided.model_fields_set:
         setattr(result, name, getattr(decided, name))
@@ -143,8 +141,7 @@ def _judge(runner: Runner, options: RunOptions, outcome: Outcome, own: Dumps, li
     result.notes += scalar_notes(outcome.lifted)
     result.untested += [*diagnosis.untested, *training_gaps(lifted[reference]), *row_gaps(result.rows)]
     result.untested += [*parameter_gaps(*lifted.values()), *recipe_gaps(plan.sides[reference])]
-    result.not_compared = runner.common_taps.warnings if runner.common_taps else []
-    result.untested += result.not_compared
+    result.not_compared = [part.text for dump in lifted.values() for part in dump.left_out]
 
 
 def _side(runner: Runner, name: str, dump: Dump | None) -> Side:
@@ -177,6 +174,7 @@ def _notes(runner: Runner, dumps: dict[str, Dump]) -> Iterator[str]:
     staged = [name for name, side in sides.items() if side.parallel.pp > 1]
     for name in sides:
         yield from runner.prepared[name].notes
+        yield from (f"{name}: {note}" for note in dumps[name].info.get("notes", ()))
         yield from precision_notes(sides[name], runner.plan.case.precision, dumps[name])
         if staged and name not in staged:
             yield f"{name} ran without pipeline parallelism; {staged[0]} ran with it"

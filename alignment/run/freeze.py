@@ -12,7 +12,6 @@ from alignment.case.identity import identity
 from alignment.compare.updates import has_float32_scalars
 from alignment.errors import AlignError
 from alignment.run.case_run import Outcome
-from alignment.run.jobs import wanted
 
 
 def freeze(outcome: Outcome, *, native: bool = False, tensors: bool = False) -> Iterator[Path]:
@@ -26,7 +25,7 @@ def freeze(outcome: Outcome, *, native: bool = False, tensors: bool = False) -> 
         state[name] = {"backend": side.backend, "device": side.device, **versions}
     (reference, first), (other, second) = outcome.lifted.items()
     lines = lines_of(first)
-    drift = measure_drift(lines, second, wanted(plan, other))
+    drift = measure_drift(lines, second, plan.sides[other].selection.wants)
     # Sides that drift apart could share lines only with no margin left under the limit.
     alike = not (drift.moved or drift.unknown) and has_float32_scalars(first) == has_float32_scalars(second)
     sides = {reference: lines, other: lines if alike else lines_of(second)}

@@ -19,8 +19,8 @@ from alignment.dump.digest import digest_of_files
 from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
 from alignment.files import read_json_object, write_atomic
+from alignment.folders.earlier import EARLIER
 from alignment.launch.prepare import PreparedSide
-from alignment.run.earlier import EARLIER
 from alignment.spec.job import Job
 from alignment.worker.code_state import code_file
 
@@ -34,13 +34,13 @@ def reusable(job: Job, side: PreparedSide) -> bool:
 
 
 def reuse_key(job: Job, side: PreparedSide, inputs: str) -> str:
-    reference = job.reference and digest_of_files(sorted(Path(job.reference).glob("rank*.index.jsonl")))
-    placeless = dataclasses.replace(job, run="", checkpoint="", batches="", out="", reference=reference)
+    reference = job.isolate and digest_of_files(sorted(Path(job.isolate).glob("rank*.index.jsonl")))
+    placeless = dataclasses.replace(job, run="", checkpoint="", batches="", out="", isolate=reference)
     inherited = {name: value for name, value in os.environ.items() if not _VOLATILE.fullmatch(name)}
     # Not the recorded values: in those, any two that look secret are alike.
     settings = side.environment.relevant().items()
     given = {name: each.value and each.value.replace(str(side.run_dir), "$RUN_DIR") for name, each in settings}
-    facts = [placeless.to_json(), str(side.python), side.executor, given, inherited, platform.uname()[:5]]
+    facts = [placeless.to_file(), str(side.python), side.executor, given, inherited, platform.uname()[:5]]
     digest = xxhash.xxh3_128_hexdigest(json.dumps([*facts, str(locations.PACKAGE)], sort_keys=True).encode())
     return f"{digest}/{inputs}"
 

@@ -18,21 +18,21 @@ import psutil
 
 from alignment.case.plan import Plan
 from alignment.dump.digest import digest_of_files
-from alignment.dump.keys import Key
 from alignment.dump.model import Dump
 from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
 from alignment.files import write_atomic
+from alignment.folders.directory import INPUTS, JOB_FILE
 from alignment.launch.forking import start_importing
 from alignment.launch.pins.installed import read_ahead
 from alignment.launch.prepare import LaunchChoices, PreparedSide, prepare_side
 from alignment.launch.workers import run_worker
 from alignment.run import reuse
 from alignment.run.artifacts import merge_traces, write_loss_file
-from alignment.run.command_side import CommonTaps, run_captured
-from alignment.run.completeness import require_complete
-from alignment.run.directory import INPUTS, JOB_FILE
+from alignment.run.command_side import run_captured
+from alignment.run.completeness import require_checkpoint_used, require_complete
 from alignment.run.jobs import job_of
+from alignment.run.paired import Paired
 from alignment.run.progress import Progress
 from alignment.spec.job import Job
 
@@ -72,8 +72,8 @@ class Runner:
                     start_importing(side, second=True)
         self.skipped = plan.write_inputs(directory / INPUTS)
         self.reused: dict[str, Path] = {}  # a request's folder -> the run that its dump came from
-        self.absent_gradients: dict[str, set[Key]] = {}
-        self.common_taps: CommonTaps | None = None  # set by the first two dumps, which are one of each side
+        self.raw: dict[Path, Dump] = {}  # each dump as its side wrote it
+        self._paired: Paired | None = None  # by the first request, which is for the sides' free runs
         self._has_command = any(side.command for side in plan.case.sides.values())
         self._gpu = threading.Lock()
         self._digests: dict[object, str] = {}
@@ -100,9 +100,19 @@ class Runner:
             finally:
                 cancel.set()
         dumps = [future.result() for future in futures]
-        if self._has_command and self.common_taps is None:
-            self.common_taps = CommonTaps(dumps[:2])
-        return list(map(self.common_taps.narrow, dumps)) if self.common_taps else dumps
+        self.raw |= {dump.path: dump for dump in dumps}
+        if self._paired is None:
+            if self.plan.source and not self._has_command:
+                require_checkpoint_used(
+                    dumps, [name for name in self.plan.source.tensors() if name not in self.skipped]
+                )
+            self._paired = Paired(dumps)
+            return self._paired.free
+        first = next(iter(self.plan.sides))
+        return [
+            dump if each.fresh else self._paired.later(dump, own_names=each.side != first and not each.against)
+            for each, dump in zip(requests, dumps, strict=True)
+        ]
 
     def _workers(self) -> int:
         needed = 0
@@ -117,12 +127,18 @@ class Runner:
         out = self.directory / request.folder / "dump"
         job = job_of(self.plan, request.side, self.directory / INPUTS, out, self.prepared[request.side].device)
         steps, padding = request.steps or job.recipe.steps, request.pad_multiple or job.recipe.pad_multiple
+        if job.steps is not None:
+            job = dataclasses.replace(job, steps=tuple(step for step in job.steps if step <= steps))
         return dataclasses.replace(
             job,
-            precision="lifted" if request.lifted else job.precision,
+            **request.selection,
+            lift=job.lift or request.lifted,
+            dtype="float32" if request.lifted else job.dtype,
             recipe=dataclasses.replace(job.recipe, steps=steps, pad_multiple=padding),
-            selection=dataclasses.replace(job.selection, **request.selection),
-            reference=str(request.against.path) if request.against else None,
+            last_step=steps,
+            isolate=str(request.against.path) if request.against else None,
+            reweigh=request.reweigh,
+            keep_bits=job.keep_bits and (request.fresh or not request.label),
         )
 
     def _run(self, request: Request, cancel: threading.Event) -> Dump:
@@ -132,12 +148,13 @@ class Runner:
         folder = Path(job.out).parent
         if Path(job.out).exists():
             raise AlignError(f"{job.out}: already exists, and is not from a run; choose another --out")
-        write_atomic(folder / JOB_FILE, job.to_json())
+        write_atomic(folder / JOB_FILE, job.to_file())
         try:
             dump = self._train(request, job, cancel) if job.backend else self._capture(request, job, cancel)
         finally:
             self.progress.update(request.folder, None)
             merge_traces(folder)
+        require_complete(dump, job)
         write_loss_file(dump, side.framework or str(dump.info.get("framework")), folder)
         return dump
 
@@ -155,7 +172,6 @@ class Runner:
                     on_progress=on_progress, cancel=cancel, second_start=request.fresh,
                 )  # fmt: skip
         dump = open_dump(Path(job.out))
-        self.absent_gradients[request.folder] = require_complete(dump, job, self.plan.sides[request.side].model)
         if key and request.folder not in self.reused:
             reuse.remember(key, job, started)
         if request.folder in self.reused and not request.label:  # the other side is probably still training

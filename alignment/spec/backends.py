@@ -17,11 +17,10 @@ class Preload:
 
 @dataclass(frozen=True)
 class Backend:
-    """`alignment.drivers.NAME.train` has the function `train(job)`, which each rank calls."""
+    """`alignment.drivers.NAME.train` has the function `train(job, ready)`, which each rank calls."""
 
     framework: str
     preload: Preload
-    model_types: tuple[str, ...]
     parallel: tuple[str, ...] = ()  # the fields of `Parallel` that may differ from their defaults
     precisions: tuple[str, ...] = ("lifted", "float32", "bfloat16")
     extra_losses: bool = True  # whether it has MTP and the indexer loss
@@ -33,20 +32,18 @@ class Backend:
         return [name for name in changed if name not in self.parallel]
 
 
-_ALL_TYPES = ("glm_moe_dsa", "glm4_moe", "deepseek_v3", "minimax_m2", "llama")
 _MEGATRON = Preload(("alignment.drivers.megatron.on_cpu",), ("swift.utils.logger", "mcore_bridge.utils.logger"))
 _TRANSFORMERS = Preload(("alignment.drivers.transformers.train",))
 _PADDLE = Preload(("alignment.drivers.paddle.train",), ("paddle.hapi.logger",))
 _PADDLEFORMERS = Preload(("alignment.drivers.paddleformers.train",))
 
 BACKENDS = {
-    "megatron": Backend("torch", _MEGATRON, _ALL_TYPES, ("tp", "sp", "ep", "pp", "dp"), recompute=True),
-    "transformers": Backend("torch", _TRANSFORMERS, _ALL_TYPES, extra_losses=False),
-    "paddle": Backend("paddle", _PADDLE, _ALL_TYPES, ("tp", "sp", "ep", "dp"), own_code=("model", "optimizer")),
+    "megatron": Backend("torch", _MEGATRON, ("tp", "sp", "ep", "pp", "dp"), recompute=True),
+    "transformers": Backend("torch", _TRANSFORMERS, extra_losses=False),
+    "paddle": Backend("paddle", _PADDLE, ("tp", "sp", "ep", "dp"), own_code=("model", "optimizer")),
     "paddleformers": Backend(
         "paddle",
         _PADDLEFORMERS,
-        ("glm4_moe", "llama"),
         precisions=("lifted", "float32"),
         extra_losses=False,
         own_code=("optimizer",),

@@ -1,32 +1,61 @@
-"""What to capture from a command, and how its ranks answer. Every Python process of the command imports this."""
+"""What to capture, and how the ranks answer. Every Python process of a captured command imports this."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
+
+from alignment.dump.keys import SUMMARY_KINDS
 
 VARIABLE = "ALIGN_CAPTURE"
 FAILURE_SUFFIX = ".failure"
 
 
 @dataclasses.dataclass(frozen=True)
-class CaptureOptions:
-    out: str
-    run: str = ""
-    side: str = ""
-    steps: tuple[int, ...] | None = None  # those whose tensors are kept. None: all
-    last_step: int | None = None  # nothing is recorded after it. Losses are kept at every step up to it
-    ranks: tuple[int, ...] | None = None  # None: all
+class Selection:
+    """Which tensors a run keeps."""
+
+    steps: tuple[int, ...] | None = None  # None: every step
     include: tuple[str, ...] = ("*",)
     exclude: tuple[str, ...] = ()
+
+    def has_step(self, step: int) -> bool:
+        return self.steps is None or step in self.steps
+
+    def has_name(self, name: str) -> bool:
+        return any(fnmatchcase(name, p) for p in self.include) and not any(fnmatchcase(name, p) for p in self.exclude)
+
+    def wants(self, step: int, kind: str, name: str) -> bool:
+        if kind in SUMMARY_KINDS:
+            return True
+        if not self.has_step(step):
+            return False
+        if kind == "weight" and step > 1 and self.has_step(step - 1):
+            return False  # the step before has recorded it as `updated`
+        return kind == "batch" or (kind, name) == ("output_grad", "loss") or self.has_name(name)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CaptureOptions(Selection):
+    out: str
+    run: str = ""  # ties the ranks of one dump together
+    side: str = ""
+    last_step: int | None = None  # nothing is recorded after it. Losses are kept at every step up to it
+    ranks: tuple[int, ...] | None = None  # None: all
     digests_only: bool = False
-    lift: bool = False
-    isolate: str | None = None
-    te_off: bool = False
-    pad_multiple: int | None = None
-    names: tuple[str, ...] = ()  # files, or the names of bundled maps
     sketch: bool = False
+    lift: bool = False
+    te_off: bool = False
+    pad_multiple: int | None = dataclasses.field(default=None, metadata={"gt": 0})
+    names: tuple[str, ...] = ()  # files, or the names of bundled maps
+    checkpoint: str = ""  # a folder of weights, against which parameters are placed
+    batches: str = ""  # a case's .npz, which says where padding begins when the model is not told
+    isolate: str | None = None  # the dump whose tensors each tap passes on
+    reweigh: tuple[tuple[int, int, float], ...] = ()  # a step, a microbatch, and a factor for its share in isolation
+    keep_bits: bool = True  # whether to leave out a tap that would change the order of a sum
 
     @property
     def pending(self) -> Path:
@@ -34,12 +63,12 @@ class CaptureOptions:
         return Path(self.out, "pending")
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        return json.dumps({field.name: getattr(self, field.name) for field in dataclasses.fields(CaptureOptions)})
 
-    @classmethod
-    def from_json(cls, text: str) -> CaptureOptions:
-        return cls(**json.loads(text, object_hook=_with_tuples))
+    @staticmethod
+    def from_json(text: str) -> CaptureOptions:
+        return CaptureOptions(**{name: with_tuples(value) for name, value in json.loads(text).items()})
 
 
-def _with_tuples(fields: dict[str, object]) -> dict[str, object]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+def with_tuples(value: Any) -> Any:
+    return tuple(map(with_tuples, value)) if isinstance(value, list) else value

@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from alignment.capture.selection import Selection, Tap
 from alignment.files import read_json_object
+from alignment.spec.capture import CaptureOptions, with_tuples
 
 IGNORED_LABEL = -100
 
@@ -95,28 +95,24 @@ class Batch(NamedTuple):
     attention_mask: np.ndarray  # 1 on real tokens. Attention is causal alone, which already hides padding from them.
 
 
-@dataclass(frozen=True)
-class Job:
-    side: str
-    backend: str
-    run: str  # ties the ranks of one dump together
-    checkpoint: str  # a folder of our own: this side's config.json, and links to the weights
-    batches: str  # an .npz with `input_ids/STEP`, `labels/STEP` and `lengths/STEP`, each `[microbatch, row, ...]`
-    out: str
-    precision: str  # lifted, float32 or bfloat16
+@dataclass(frozen=True, kw_only=True)
+class Job(CaptureOptions):
+    """One run of one side: what to capture, and what a backend is to train.
+
+    `checkpoint` is a folder of our own, with this side's config.json and links to the weights. `batches` has
+    `input_ids/STEP`, `labels/STEP` and `lengths/STEP`, each `[microbatch, row, ...]`.
+    """
+
+    backend: str  # empty for a user's command
+    dtype: str  # float32, which a lifted run has too, or bfloat16
     device: str  # cpu or cuda
     recipe: Recipe
     parallel: Parallel
-    selection: Selection
     use_accuracy_compatible: bool = True
     deterministic_mode: bool = True
     options: dict[str, Any] = field(default_factory=dict)  # the stack's own arguments, passed through
+    optimizer: str = "reference"  # on Paddle
     patch: str | None = None
-    reference: str | None = None  # the dump to isolate against
-
-    @property
-    def lifted(self) -> bool:
-        return self.precision == "lifted"
 
     def config(self) -> dict[str, Any]:
         return read_json_object(Path(self.checkpoint, "config.json"))
@@ -131,14 +127,12 @@ class Job:
         mask = positions < lengths[..., None]
         return [Batch(*(a.astype(np.int64) for a in micro)) for micro in zip(ids, labels, positions, mask, strict=True)]
 
-    def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self), indent=1)
+    def to_file(self) -> str:
+        fields = dataclasses.asdict(self)
+        return json.dumps({name: fields[name] for name in ("side", "backend", "run")} | fields, indent=1)
 
     @classmethod
     def load(cls, path: Path) -> Job:
-        data = read_json_object(path)
-        selection = data.pop("selection")
-        selection |= {name: tuple(value) for name, value in selection.items() if isinstance(value, list)}
-        selection["taps"] = tuple(Tap(**{**tap, "kinds": tuple(tap["kinds"])}) for tap in selection["taps"])
+        data = {name: with_tuples(value) for name, value in read_json_object(path).items()}
         recipe, parallel = Recipe(**data.pop("recipe")), Parallel(**data.pop("parallel"))
-        return cls(**data, recipe=recipe, parallel=parallel, selection=Selection(**selection))
+        return cls(**data, recipe=recipe, parallel=parallel)

@@ -137,3 +137,8 @@ class ModelConfig:
         if name.rpartition("language_model.")[2] == "lm_head.weight" and self.tied:
             return "tied to the embedding"
         return "computed from the config" if name.endswith("rotary_emb.inv_freq") else None
+
+
+def mtp_loss_name(depth: int) -> str:
+    """The name of the loss of MTP layer `depth`, counted from 0."""
+    return "mtp_loss" if depth == 0 else f"mtp_loss_{depth + 1}"

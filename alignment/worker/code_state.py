@@ -30,7 +30,7 @@ def write_code_list(dump: Path, rank: int) -> None:
     """The files that are loaded, and the folders where a new one could shadow them."""
     # Our own modules arrive through a link that does not outlive the run.
     package = Path(__file__).parent.parent
-    files = loaded_files() | set(map(str, package.glob("capture/**/*.json")))  # with the name maps
+    files = loaded_files() | set(map(str, package.glob("pairing/**/*.json")))  # with the name maps
     link, target = str(package), str(package.resolve())
     files = {file.replace(link, target, 1) for file in files}
     folders = [str(Path(entry).absolute()) for entry in sys.path if Path(entry) != package.parent]

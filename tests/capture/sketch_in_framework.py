@@ -12,13 +12,13 @@ import numpy as np
 
 import alignment
 from alignment.capture.recorder import Recorder
-from alignment.capture.selection import Selection
 from alignment.dump.writer import DumpWriter
 from alignment.pairing.sites import Layout, Site
+from alignment.spec.capture import Selection
 
 name, folder = sys.argv[1], Path(sys.argv[2])
 framework = importlib.import_module(name)
-module = importlib.import_module(f"alignment.capture.{name}_adapter")
+module = importlib.import_module(f"alignment.capture.frameworks.{name}_adapter")
 make = getattr(framework, "to_tensor", None) or framework.tensor
 values = np.random.default_rng(0).standard_normal((40, 50))
 masked = np.where(np.tri(40, 50, dtype=bool), values, -3e38)

@@ -13,7 +13,7 @@ from alignment.launch.setup import Environment
 
 IN_FRAMEWORK = """
 import json, numpy, {0}
-from alignment.capture.{0}_adapter import device_digest
+from alignment.capture.frameworks.{0}_adapter import device_digest
 make = getattr({0}, "to_tensor", None) or {0}.tensor
 values = numpy.linspace(-3, 3, 24).reshape(4, 6)
 tensors = [values, values.astype("f4"), values.astype("i8"), values.astype("f4") * numpy.inf]

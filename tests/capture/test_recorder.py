@@ -5,7 +5,6 @@ import pytest
 
 from alignment.capture.isolation import Reference
 from alignment.capture.recorder import Recorder
-from alignment.capture.selection import Selection, Tap
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor
 from alignment.dump.reader import open_dump
@@ -13,6 +12,7 @@ from alignment.dump.writer import DumpWriter
 from alignment.errors import AlignError
 from alignment.pairing.sites import Layout, Site, Split
 from alignment.patches import registry as patches
+from alignment.spec.capture import Selection
 
 
 class NumpyAdapter:
@@ -80,7 +80,7 @@ def test_float32_in_a_lifted_run_is_an_error(tmp_path):
 
 
 def test_filters_never_drop_a_loss():
-    selection = Selection(steps=(1, 2, 9), exclude=("*",), taps=(Tap("x", ("output",)),))
+    selection = Selection(steps=(1, 2, 9), exclude=("*",))
     assert selection.wants(5, "loss", "loss") and not selection.wants(1, "output", "x")
 
 

@@ -60,7 +60,7 @@ def test_batches_have_masked_prompts_unequal_rows_and_a_stable_prefix(tmp_path):
 
 def test_a_job_survives_its_file(tmp_path):
     job = job_in(tmp_path)
-    (tmp_path / "job.json").write_text(job.to_json())
+    (tmp_path / "job.json").write_text(job.to_file())
     assert Job.load(tmp_path / "job.json") == job
 
 

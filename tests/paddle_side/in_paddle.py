@@ -9,14 +9,13 @@ import numpy as np
 import paddle
 from safetensors.numpy import save_file
 
-from alignment.capture.paddle_adapter import PaddleAdapter
-from alignment.capture.paddle_lift import lift
-from alignment.drivers.paddle.names import Names
+from alignment.capture.frameworks.paddle_adapter import PaddleAdapter, WatchingAdapter
+from alignment.capture.frameworks.paddle_lift import lift, lift_model, remember_arguments
 from alignment.dump.dtypes import decode, encode
 from alignment.errors import AlignError
 from alignment.patches.emulation import emulate_bfloat16
 from alignment.reference.architecture import Architecture
-from alignment.reference.checkpoint import load_weights, verify_weights
+from alignment.reference.checkpoint import load_weights
 from alignment.reference.mesh import Mesh
 from alignment.reference.model import functions
 from alignment.reference.model.config import Config
@@ -51,7 +50,7 @@ def build(config):
 
 
 def check_bfloat16_is_exported_as_bits_and_restored_by_rounding():
-    like = paddle.ones([1], "bfloat16")
+    like = paddle.ones([4], "bfloat16")
     values = np.array([1.0, -2.5, 1 + 3 / 256, 1 + 1 / 256], np.float32)
     raw, dtype = ADAPTER.export(ADAPTER.restore(values, like))
     assert dtype == "bfloat16"
@@ -78,6 +77,19 @@ def check_an_intercept_can_replace_a_value_and_its_gradient():
     assert (tapped.tolist(), x.grad.tolist()) == ([3, 3], [7, 7])
 
 
+def check_watching_sees_an_inputs_gradient_only_where_no_other_code_uses_it():
+    for residual, wanted in ((0, [[3, 5]]), (1, [])):
+        adapter, seen = WatchingAdapter(), []
+        x = leaf([1.0, 2.0]) * 1
+        assert adapter.intercept(x, same, lambda grad, seen=seen: seen.append(grad.tolist()), shared=True) is x
+        y = x * x + x
+        adapter.leave(x, y)
+        total = (y + x if residual else y).sum()
+        adapter.before_backward([total])
+        total.backward()
+        assert seen == wanted
+
+
 def check_hooks_run_outside_those_that_the_module_has():
     class Pair(paddle.nn.Layer):
         def forward(self, hidden, extra=0):
@@ -86,7 +98,12 @@ def check_hooks_run_outside_those_that_the_module_has():
     module, seen = Pair(), []
     module.register_forward_pre_hook(lambda _, args: tuple(10 * each for each in args))
     module.register_forward_post_hook(lambda _, __, output: (output[0] + 100, output[1]))
-    ADAPTER.hook(module, *[lambda tensor: seen.append(tensor.item()) or tensor] * 2)
+
+    def before(call):
+        seen.append((*call[0], *call[1].values())[-1].item())
+        return call
+
+    ADAPTER.hook(module, before, lambda result: seen.append(result[0].item()) or result)
     assert module(leaf(1.0))[1] == "rest"
     module(extra=5, hidden=leaf(2.0))
     assert seen == [1, 110, 2, 107]
@@ -119,20 +136,19 @@ def check_features_that_are_not_implemented_are_refused():
 
 
 def check_the_load_is_proven():
-    model, names = build(GLM), Names(Architecture(GLM), Mesh())
+    model, config = build(GLM), Config(Architecture(GLM), Mesh())
     random = np.random.default_rng(0)
-    stored = {name: random.random(shape, np.float32) for name, shape in names.architecture.tensors().items()}
+    stored = {name: random.random(shape, np.float32) for name, shape in config.architecture.tensors().items()}
     key = "model.layers.0.self_attn.k_proj.weight"
 
-    def load(tensors, function=load_weights):
+    def load(tensors):
         with tempfile.TemporaryDirectory() as folder:
             save_file(tensors, Path(folder, "model.safetensors"))
-            function(model, names, Path(folder))
+            load_weights(model, config, Path(folder))
 
     load(stored)
     fused = model.model.layers[0].self_attn.qkv_proj.weight.numpy().reshape(8, 2, 4, 2)  # [in, kv head, q q k v, width]
     assert fused[:, :, 2].reshape(8, 4).T.tolist() == stored[key].tolist()
-    assert "qkv_proj.weight differs" in refusal(load, stored | {key: -stored[key]}, verify_weights)
     assert f"{key} is missing" in refusal(load, {name: each for name, each in stored.items() if name != key})
     assert "does not fit" in refusal(load, stored | {key: stored[key].reshape(8, 4)})
     assert "NaN" in refusal(load, stored | {key: stored[key] * np.nan})
@@ -156,6 +172,22 @@ def check_emulation_rounds_results_and_gradients_once():
     assert product.astype("float32").tolist() == rounded(a @ b).tolist() != (a @ b).tolist()
     assert x.grad.astype("float32").tolist() == rounded(np.ones_like(a) @ b.T).tolist()
     assert (x * paddle.ones([1], "float32")).dtype == paddle.float32
+
+
+def check_the_lift_makes_constants_again_and_names_those_that_it_cannot():
+    class Table(paddle.nn.Layer):
+        def __init__(self, base):
+            super().__init__()
+            self.linear = paddle.nn.Linear(2, 2)
+            self.register_buffer("computed", 1 / base ** paddle.arange(4, dtype="float32"))
+            self.given, self.ones = paddle.to_tensor(np.float32([0.1])), paddle.ones([2])
+
+    remember_arguments()
+    model = paddle.nn.Sequential(Table(3.0))
+    weight, before = model[0].linear.weight, model[0].linear.weight.numpy()
+    assert lift_model(model) == ["0.given"]
+    assert np.allclose(model[0].computed.numpy(), 1 / 3.0 ** np.arange(4), rtol=1e-15, atol=0)
+    assert weight.dtype == model[0].given.dtype == paddle.float64 and np.array_equal(weight.numpy(), before)
 
 
 def check_the_lift_widens_float32_and_nothing_else():

@@ -25,7 +25,7 @@ padding = lambda args: calc_padding_size(1, args)
 """
 SWIFT = """
 from alignment.patches.megatron.stack import prepare
-prepare(device="cpu", accurate=False, lifted=False)
+prepare(device="cpu", accurate=False)
 from mcore_bridge.config import ModelConfig
 from swift.megatron.arguments import MegatronSftArguments
 from swift.megatron.utils import get_padding_to

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from alignment.cli.main import main
+from alignment.folders.directory import run_directory
 from alignment.report import markdown
-from alignment.run.directory import run_directory
 
 
 def outcomes(data):

@@ -8,8 +8,8 @@ import pytest
 
 from alignment.case.discovery import find_cases
 from alignment.errors import AlignError
+from alignment.folders.directory import run_directory
 from alignment.result import Result
-from alignment.run.directory import run_directory
 
 CASE = "model: {tiny: llama}\nsides: {a: {backend: paddle}, b: {backend: paddle}}\n"
 RECIPE = "model: org/name\ntrain_iters: 3\nlr: 0.1\n"

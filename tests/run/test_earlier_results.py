@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from alignment.folders.directory import run_directory
 from alignment.result import Result
-from alignment.run.directory import run_directory
 
 CASE = "model: {tiny: llama}\nsides: {a: {backend: paddle}, b: {backend: paddle}}\n"
 

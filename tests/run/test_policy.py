@@ -8,14 +8,15 @@ import pytest
 
 from alignment.case.load import load_case
 from alignment.case.plan import make_plan
+from alignment.dump.keys import Key
 from alignment.dump.model import Dump
 from alignment.errors import AlignError
+from alignment.folders.directory import prune, run_directory
 from alignment.launch.prepare import LaunchChoices
 from alignment.report.terminal import render
 from alignment.result import Finding, Result
 from alignment.run import reuse
-from alignment.run.completeness import expected_keys, require_complete
-from alignment.run.directory import prune, run_directory
+from alignment.run.completeness import expected_keys, require_checkpoint_used, require_complete
 from alignment.run.jobs import job_of
 from alignment.run.progress import Progress
 from alignment.run.runner import Request, Runner
@@ -25,12 +26,21 @@ from alignment.worker.code_state import code_file
 @pytest.mark.parametrize("kind", ["loss", "choice", "grad", "updated", "batch"])
 def test_a_dump_that_lacks_a_planned_tensor_is_an_error(tmp_path, kind):
     plan = make_plan(load_case("glm52", ["train.steps=5"]))
-    job, model = job_of(plan, "torch", tmp_path, tmp_path, "cpu"), plan.sides["torch"].model
-    tensors = dict.fromkeys(expected_keys(job, model))
-    assert require_complete(Dump(tmp_path, tensors), job, model) == set()
-    del tensors[[key for key in tensors if key.kind == kind][-1]]
+    job, roles = job_of(plan, "torch", tmp_path, tmp_path, "cpu"), {"w": {"role": "trained"}, "ice": {"role": "frozen"}}
+    seen = Dump(tmp_path, {Key(1, 0, "choice", "gate"): None}, parameters=roles)
+    dump = Dump(tmp_path, dict.fromkeys(expected_keys(seen, job)), parameters=roles)
+    require_complete(dump, job)
+    assert Key(1, None, "grad", "ice") not in dump.tensors
+    del dump.tensors[[key for key in dump.tensors if key.kind == kind][-1]]
     with pytest.raises(AlignError, match=rf"side torch did not produce .* \({kind}, step 5"):
-        require_complete(Dump(tmp_path, tensors), job, model)
+        require_complete(dump, job)
+
+
+def test_a_checkpoints_tensor_that_neither_side_holds_is_an_error(tmp_path):
+    dumps = [Dump(tmp_path, {}, parameters={name: {}}) for name in "ab"]
+    require_checkpoint_used(dumps, ["a", "b"])
+    with pytest.raises(AlignError, match="neither side's model holds the checkpoint's tensor c"):
+        require_checkpoint_used(dumps, ["a", "b", "c"])
 
 
 def test_an_edited_library_file_or_a_new_package_ends_reuse(tmp_path):

@@ -19,10 +19,9 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file, save_file
 
-from alignment.capture.torch_adapter import TorchAdapter
-from alignment.capture.torch_lift import lift
+from alignment.capture.frameworks.torch_adapter import TorchAdapter
+from alignment.capture.frameworks.torch_lift import lift
 from alignment.drivers import torch_runtime
-from alignment.drivers.megatron.train import train
 from alignment.dump.dtypes import decode
 from alignment.dump.keys import Key
 from alignment.dump.reader import open_dump
@@ -30,6 +29,7 @@ from alignment.errors import AlignError
 from alignment.patches import registry as patches
 from alignment.patches.megatron import accuracy, no_te, stack
 from alignment.spec.job import Job
+from alignment.worker.main import run
 
 JOB_FILE = Path(sys.argv[1])
 JOB = Job.load(JOB_FILE)
@@ -48,7 +48,7 @@ def new_folder():
 
 def trained(**changes):
     job = dataclasses.replace(JOB, out=str(new_folder() / "dump"), **changes)
-    forked(train, job)
+    forked(run, job)
     return open_dump(Path(job.out))
 
 
@@ -79,7 +79,13 @@ def edited_checkpoint(edit):
 
 
 def tapped(module, on_grad):
-    ADAPTER.hook(module, lambda tensor: ADAPTER.intercept(tensor, lambda value: value, on_grad), None)
+    entered = []
+
+    def before(call):
+        entered.append(ADAPTER.intercept(call[0][0], lambda value: value, on_grad, shared=True))
+        return (entered[-1],), {}
+
+    ADAPTER.hook(module, before, lambda output: ADAPTER.leave(entered.pop(), output))
     return module
 
 
@@ -181,17 +187,6 @@ def check_a_stack_that_has_the_patches_already_computes_the_same():
     assert_same_bits(trained(), expected)
 
 
-def check_the_schedule_is_wrapped_once():
-    from megatron.core.pipeline_parallel import schedules
-
-    from alignment.drivers.megatron.schedule import watch_schedule
-
-    original = schedules.forward_step
-    watch_schedule()
-    watch_schedule()
-    assert schedules.forward_step.__wrapped__ is original
-
-
 def check_a_fused_norm_keeps_its_name_where_it_exists():
     from mcore_bridge import GPTBridge
 
@@ -245,17 +240,14 @@ def check_bad_options_are_refused():
 
 def check_capturing_a_step_changes_no_bit_of_the_next():
     for precision in ("float32", "bfloat16"):
-        both, second = (
-            trained(precision=precision, selection=dataclasses.replace(JOB.selection, steps=steps))
-            for steps in [(1, 2), (2,)]
-        )
+        both, second = (trained(dtype=precision, steps=steps) for steps in [(1, 2), (2,)])
         assert_same_bits(both, second)
 
 
 def check_isolation_against_itself_changes_no_bit():
     for precision in ("float32", "bfloat16"):
-        free = trained(precision=precision)
-        assert_same_bits(trained(precision=precision, reference=str(free.path)), free)
+        free = trained(dtype=precision)
+        assert_same_bits(trained(dtype=precision, isolate=str(free.path)), free)
 
 
 def check_selective_recompute_changes_no_bit():
@@ -265,8 +257,8 @@ def check_selective_recompute_changes_no_bit():
 
 def check_the_accuracy_switch_is_all_that_departs_from_stock():
     recipe = dataclasses.replace(JOB.recipe, pad_multiple=None)
-    stock = trained(precision="bfloat16", use_accuracy_compatible=False, deterministic_mode=False, recipe=recipe)
-    ours = trained(precision="bfloat16", recipe=dataclasses.replace(recipe, pad_multiple=4))
+    stock = trained(dtype="bfloat16", use_accuracy_compatible=False, deterministic_mode=False, recipe=recipe)
+    ours = trained(dtype="bfloat16", recipe=dataclasses.replace(recipe, pad_multiple=4))
     assert not [name for name in stock.info["patches"] if name.startswith("accuracy.")]
     assert [dump.tensors[Key(1, None, "weight", BIAS)].dtype for dump in (stock, ours)] == ["bfloat16", "float32"]
     assert [dump.tensors[Key(1, 0, "batch", "labels")].shape[1] for dump in (stock, ours)] == [21, 24]
@@ -292,6 +284,6 @@ def failure_of(name):
 
 if __name__ == "__main__":
     with torch_runtime.importing():
-        stack.prepare(device="cpu", accurate=False, lifted=False)
+        stack.prepare(device="cpu", accurate=False)
         import alignment.drivers.megatron.trainer  # noqa: F401
     print(json.dumps({name: forked(failure_of, name) for name in list(globals()) if name.startswith("check_")}))

@@ -23,7 +23,7 @@ def failures(tmp_path_factory):
     folder = tmp_path_factory.mktemp("in_torch")
     plan = make_plan(load_case("glm52_fp32", ["train.steps=2", "model.num_hidden_layers=2", "data.length=21"]))
     plan.write_inputs(folder / "inputs")
-    (folder / "job.json").write_text(job_of(plan, "torch", folder / "inputs", folder / "dump", "cpu").to_json())
+    (folder / "job.json").write_text(job_of(plan, "torch", folder / "inputs", folder / "dump", "cpu").to_file())
     # Megatron catches only ImportError, so one look at any of these would end the process.
     for package in ("transformer_engine", "apex", "amp_C"):
         (folder / "site" / package).mkdir(parents=True)

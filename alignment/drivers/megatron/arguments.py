@@ -13,8 +13,8 @@ from swift.megatron import MegatronArguments
 
 from alignment.errors import AlignError, did_you_mean
 from alignment.patches.megatron import accuracy
-from alignment.reference.architecture import Architecture
 from alignment.spec.job import Job
+from alignment.spec.model import ModelConfig as Checkpoint
 
 # Where the defaults need TE or apex, or would add a term that the other side has not. Options may override these.
 _DEFAULTS = {
@@ -53,7 +53,7 @@ def field_names(*classes: Any) -> set[str]:
     return {field.name for each in classes for field in dataclasses.fields(each)}
 
 
-def swift_arguments(job: Job, model: Architecture) -> MegatronArguments:
+def swift_arguments(job: Job, model: Checkpoint) -> MegatronArguments:
     """Making these also starts the process groups and seeds the generators."""
     fixed = _REQUIRED | _from_case(job, model)
     _check_options(job, fixed)
@@ -64,8 +64,8 @@ def swift_arguments(job: Job, model: Architecture) -> MegatronArguments:
     return MegatronArguments(**chosen, **fixed)
 
 
-def _from_case(job: Job, model: Architecture) -> dict[str, Any]:
-    recipe, parallel, half = job.recipe, job.parallel, job.precision == "bfloat16"
+def _from_case(job: Job, model: Checkpoint) -> dict[str, Any]:
+    recipe, parallel, half = job.recipe, job.parallel, job.dtype == "bfloat16"
     same = ("seed", "micro_batch_size", "lr", "min_lr", "weight_decay", "clip_grad")
     fork_switches = field_names(MegatronArguments) & {"use_accuracy_compatible", "deterministic_mode"}
     return {

@@ -4,5 +4,5 @@ from alignment.drivers import torch_runtime
 from alignment.patches.megatron import stack
 
 with torch_runtime.importing():
-    stack.prepare(device="cpu", accurate=False, lifted=False)  # without these patches the libraries fail to import
+    stack.prepare(device="cpu", accurate=False)  # without these patches the libraries fail to import
     from alignment.drivers.megatron import trainer  # noqa: F401

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 import torch
 
 from alignment.drivers import torch_runtime
+from alignment.drivers.progress import Ready
 from alignment.patches.megatron import stack
 from alignment.spec.job import Job
 
 
-def train(job: Job) -> None:
-    if job.device == "cpu":  # first, so that a new worker goes through the same steps as a forked one
-        from alignment.drivers.megatron import on_cpu  # noqa: F401
+def train(job: Job, ready: Ready) -> dict[str, Any]:
     with torch_runtime.importing():
         torch_runtime.configure(job)
-        stack.prepare(device=job.device, accurate=job.use_accuracy_compatible, lifted=job.lifted)
+        stack.prepare(device=job.device, accurate=job.use_accuracy_compatible, compiled=not job.lift)
         from alignment.drivers.megatron import trainer
 
     if job.parallel.world_size == 1:
         _start_alone(job.device)
-    trainer.run(job)
+    trainer.run(job, ready)
+    return {}
 
 
 def _start_alone(device: str) -> None:

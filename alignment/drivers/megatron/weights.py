@@ -7,15 +7,15 @@ from pathlib import Path
 
 import torch
 
-from alignment.drivers.megatron.names import trained_tensors
 from alignment.dump.checkpoint import open_checkpoint
 from alignment.errors import AlignError
-from alignment.reference.architecture import Architecture
+from alignment.spec.model import ModelConfig
 
 
-def load_weights(chunks: Sequence[torch.nn.Module], folder: Path, model: Architecture) -> None:
+def load_weights(chunks: Sequence[torch.nn.Module], folder: Path, model: ModelConfig) -> None:
     """Fill every parameter, and prove by exporting them again that each of the checkpoint's tensors is in its place."""
-    tensors = [pair for chunk in chunks for pair in trained_tensors(chunk)]
+    tensors = [pair for chunk in chunks for pair in chunk.named_parameters()]
+    tensors += [pair for chunk in chunks for pair in chunk.named_buffers() if pair[0].endswith(".expert_bias")]
     for _, tensor in tensors:
         tensor.data.fill_(torch.nan)
     try:
@@ -27,7 +27,7 @@ def load_weights(chunks: Sequence[torch.nn.Module], folder: Path, model: Archite
         raise AlignError(f"{folder}: after loading it into Megatron, {problem}")
 
 
-def _export_problems(chunks: Sequence[torch.nn.Module], folder: Path, model: Architecture) -> Iterator[str]:
+def _export_problems(chunks: Sequence[torch.nn.Module], folder: Path, model: ModelConfig) -> Iterator[str]:
     stored = open_checkpoint(folder)
     unused = {name for name in stored if not model.why_skipped(name)}
     for name, exported in chunks[0].config.bridge.export_weights(list(chunks)):

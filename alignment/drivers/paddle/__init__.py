@@ -1,1 +1,1 @@
-"""The project's own model in `paddle.nn`, and the training loop of both Paddle backends."""
+"""Training the reference model, and the loop of both Paddle backends."""

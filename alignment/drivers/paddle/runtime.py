@@ -26,7 +26,7 @@ def prepare(job: Job) -> dict[str, Any]:
     for seed in (random.seed, np.random.seed, paddle.seed):
         seed(job.recipe.seed)
     flags = dict.fromkeys(_DETERMINISM_FLAGS, job.deterministic_mode) | {_ACCURACY_FLAG: job.use_accuracy_compatible}
-    emulated = job.precision == "bfloat16" and job.device == "cpu"
+    emulated = job.dtype == "bfloat16" and job.device == "cpu"
     if emulated:
         emulate_bfloat16()
     return {

@@ -19,7 +19,7 @@ from typing import IO, Protocol
 
 from alignment.launch.agents.orders import Orders
 from alignment.launch.agents.redact import Redactor
-from alignment.worker.protocol import ERROR, PROGRESS
+from alignment.spec.protocol import ERROR, PROGRESS
 
 Report = Callable[[str, object], None]
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import torch
 
-from alignment.capture.torch_lift import lift
-from alignment.patches.megatron import accuracy, no_gpu, no_te, optimizer_types
+from alignment.patches.megatron import accuracy, no_gpu, no_te
 from alignment.patches.registry import patch, wrap
 
 
-def prepare(*, device: str, accurate: bool, lifted: bool) -> None:
+def prepare(*, device: str, accurate: bool, compiled: bool = True) -> None:
     """Import Megatron and mcore-bridge, and make them run without Transformer Engine on `device`."""
-    if device == "cpu" or lifted:
+    if device == "cpu" or not compiled:
         no_compile()
     no_te.hide_packages()
     import megatron.core  # noqa: F401  (it has to see torch as it is while it looks for a GPU)
@@ -21,9 +20,6 @@ def prepare(*, device: str, accurate: bool, lifted: bool) -> None:
     no_te.install()
     if accurate:
         accuracy.install()
-    if lifted:
-        optimizer_types.float64_as_float32()
-        lift()
 
 
 @patch

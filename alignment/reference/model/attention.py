@@ -135,8 +135,8 @@ class GroupedAttention(nn.Layer):
         query, key, value = (part.flatten(2, 3) for part in fused.split([self.group, 1, 1], 3))
         if self.qk_norm:
             query, key = self.normalize(self.q_norm, query), self.normalize(self.k_norm, key)
-        query = rotate_leading(self.q_rope, query, context.positions)
-        key = rotate_leading(self.k_rope, key, context.positions)
+        query = rotate_leading(query, self.q_rope, context.positions)
+        key = rotate_leading(key, self.k_rope, context.positions)
         key, value = _repeat_heads(key, self.group), _repeat_heads(value, self.group)
         return self.o_proj(self.core_attention(query, key, value, context))
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+from types import SimpleNamespace
 
 import paddle
 from paddle import nn
 
-from alignment.reference.architecture import mtp_loss_name
 from alignment.reference.model.attention import GroupedAttention, LatentAttention
 from alignment.reference.model.config import Config
 from alignment.reference.model.context import Context
@@ -16,6 +16,7 @@ from alignment.reference.model.losses import CrossEntropy, LanguageLoss, Losses
 from alignment.reference.model.mlp import MLP, MoE
 from alignment.reference.model.norms import RMSNorm
 from alignment.spec.job import IGNORED_LABEL
+from alignment.spec.model import mtp_loss_name
 
 
 def _hidden_norm(config: Config) -> nn.Layer:
@@ -80,6 +81,10 @@ class Decoder(nn.Layer):
 class CausalLM(nn.Layer):
     def __init__(self, config: Config) -> None:
         super().__init__()
+        model = config.architecture
+        self.config = SimpleNamespace(
+            num_attention_heads=model.heads, num_key_value_heads=model.kv_heads, head_dim=model.head_dim
+        )
         self.mtp_depth, self.mtp_loss_weight = config.architecture.mtp_layers, config.mtp_loss_weight
         self.model = Decoder(config)
         for name in ("loss", *map(mtp_loss_name, range(self.mtp_depth))):

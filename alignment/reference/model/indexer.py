@@ -70,8 +70,8 @@ class Indexer(nn.Layer):
         """Scores `[batch, query, key]` of this rank's queries, and the choice `[batch, query, k]` of all."""
         sp = self.mesh.sp
         positions = sp.piece(context.positions, axis=1)
-        query = rotate_leading(self.q_rope, self.wq_b(q_latent).reshape([0, 0, self.heads, self.width]), positions)
-        key = rotate_leading(self.k_rope, self.k_norm(self.wk(x)).unsqueeze(2), positions)
+        query = rotate_leading(self.wq_b(q_latent).reshape([0, 0, self.heads, self.width]), self.q_rope, positions)
+        key = rotate_leading(self.k_norm(self.wk(x)).unsqueeze(2), self.k_rope, positions)
         scores = self.score(query, self.mesh.whole_sequence(key.squeeze(2)), self.scale(self.weights_proj(x)))
         return scores, sp.gather(self.topk(scores, sp.piece(context.causal, axis=1)), axis=1)
 

@@ -77,7 +77,7 @@ class Rotary(nn.Layer):
         return paddle.concat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-def rotate_leading(rope: Rotary, x: paddle.Tensor, positions: paddle.Tensor) -> paddle.Tensor:
+def rotate_leading(x: paddle.Tensor, rope: Rotary, positions: paddle.Tensor) -> paddle.Tensor:
     """Partial RoPE: channels beyond the rope's width pass unchanged."""
     if rope.width == x.shape[-1]:
         return rope(x, positions)

@@ -1,0 +1,1 @@
+"""What capturing needs from Torch and from Paddle."""

@@ -1,0 +1,121 @@
+"""The lift on Paddle: every request for float32 becomes a request for float64, without editing the model."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+
+from alignment.patches.registry import patch, wrap
+
+# Paddle has no hook on its dispatcher, so each function that takes a dtype is listed. `Tensor.view` is left out
+# because it reinterprets bytes. The recorder refuses an activation that a missing entry has left in float32.
+_REDUCTIONS = "cast cumprod cumsum mean prod sum"
+_TAKE_A_DTYPE = (
+    (paddle, f"{_REDUCTIONS} arange create_parameter eye linspace rand randn set_default_dtype to_tensor uniform"),
+    (paddle, "empty empty_like full full_like ones ones_like zeros zeros_like"),
+    (paddle.Tensor, f"{_REDUCTIONS} astype new_empty new_full new_ones new_zeros to"),
+    (paddle.nn.Layer, "astype create_parameter to"),
+    (paddle.nn.functional, "log_softmax softmax"),
+)
+_ROUNDED = 1e-3  # a float32 table of sines is this far off at a position of some thousands
+
+_arguments: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}  # by the id of the layer that they built
+_missed: list[str] = []
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, str | np.dtype):
+        return "float64" if value == "float32" else value
+    if isinstance(value, paddle.dtype | paddle.base.core.VarDesc.VarType):
+        return paddle.float64 if value == paddle.float32 else value
+    return "float64" if value is np.float32 else value
+
+
+def _call_widened(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return original(*map(_widened, args), **{name: _widened(value) for name, value in kwargs.items()})
+
+
+@patch
+def lift() -> None:
+    """Lasts as long as the process. Requests for narrower types, such as bfloat16, stay as they are."""
+    paddle.set_default_dtype("float64")
+    for owner, names in _TAKE_A_DTYPE:
+        for name in names.split():
+            wrap(owner, name)(_call_widened)
+    paddle.Tensor.float = paddle.Tensor.double
+
+    # An optimizer keeps its rate in the dtype that the weights had when it was made, which may be before the lift.
+    @wrap(paddle.optimizer.Optimizer, "_create_global_learning_rate")
+    def create(original: Callable[..., None], optimizer: Any) -> None:
+        optimizer._dtype = paddle.float64
+        original(optimizer)
+
+
+@patch
+def remember_arguments() -> None:
+    """Paddle's loaders have no float64, so a model is built before the lift. Its constants are made again after it."""
+
+    def new(kind: type, *args: Any, **kwargs: Any) -> Any:
+        layer: Any = object.__new__(kind)
+        _arguments[id(layer)] = args, kwargs
+        return layer
+
+    paddle.nn.Layer.__new__ = staticmethod(new)
+
+
+def lift_model(model: paddle.nn.Layer) -> list[str]:
+    lift()
+    for native, layer in model.named_sublayers(include_self=True):
+        if constants := _constants(layer):
+            # A buffer that is loaded, as a router's bias is, has no more digits than it was saved with.
+            made = {name: each for name, each in constants.items() if not name.endswith("_bias")}
+            inexact = {name: each for name, each in made.items() if not _is_short(each.numpy())}
+            again = _constants_again(layer, inexact) if inexact else {}
+            for name, tensor in constants.items():
+                _hold(tensor, again.get(name, tensor))
+            _missed.extend(f"{native}.{name}".lstrip(".") for name in sorted(inexact.keys() - again.keys()))
+    for parameter in model.parameters():
+        if parameter.dtype == paddle.float32:
+            _hold(parameter, parameter)
+    _arguments.clear()
+    return list(_missed)
+
+
+def _constants(layer: paddle.nn.Layer, dtype: Any = paddle.float32) -> dict[str, paddle.Tensor]:
+    held = [*vars(layer).items(), *layer.named_buffers(include_sublayers=False)]
+    return {name: each for name, each in held if type(each) is paddle.Tensor and each.dtype == dtype}
+
+
+def _is_short(values: np.ndarray) -> bool:
+    """Whether the values have so few digits that float32 has not rounded them."""
+    return not (np.ascontiguousarray(values).view(np.uint32) & 0xFF).any()
+
+
+def _constants_again(layer: paddle.nn.Layer, old: dict[str, paddle.Tensor]) -> dict[str, paddle.Tensor]:
+    """Those of a twin that is built under the lift, where they are the old ones with more digits."""
+    states = paddle.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        args, kwargs = _arguments[id(layer)]
+        with paddle.utils.unique_name.guard(), paddle.LazyGuard():  # its parameters get no memory
+            new = _constants(type(layer)(*args, **kwargs), paddle.float64)
+    except Exception:  # it is the user's constructor, and the constants are then named as missed
+        return {}
+    finally:
+        for restore, state in zip((paddle.set_rng_state, np.random.set_state, random.setstate), states, strict=True):
+            restore(state)
+    pairs = {name: (old[name].numpy(), new[name].numpy()) for name in old.keys() & new.keys()}
+    return {
+        name: new[name]
+        for name, (narrow, wide) in pairs.items()
+        if narrow.shape == wide.shape and np.allclose(narrow, wide, _ROUNDED, _ROUNDED) and (narrow != wide).any()
+    }
+
+
+def _hold(tensor: paddle.Tensor, values: paddle.Tensor) -> None:
+    """In place, since an optimizer may hold the tensor already."""
+    wide = values.detach().astype("float64")  # it has to outlive the handle that `get_tensor` gives
+    tensor.get_tensor()._share_data_with(wide.get_tensor())

@@ -1,0 +1,105 @@
+"""A model on Paddle that belongs to no library."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
+
+from alignment.capture.adapter import Adapter
+from alignment.capture.stack import Stack
+
+_SETTINGS = {"weight_decay": "_weight_decay", "adam_beta1": "_beta1", "adam_beta2": "_beta2", "adam_eps": "_epsilon"}
+
+
+def innermost(optimizer: Any) -> Any:
+    while (inner := vars(optimizer).get("_inner_opt")) is not None:
+        optimizer = inner
+    return optimizer
+
+
+class PaddleStack(Stack):
+    framework = "paddle"
+
+    def __init__(self, root: Any, model: Any, adapter: Adapter) -> None:
+        super().__init__(root, model, adapter)
+        self.rank, self.world_size = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
+        self.stage = model._stage_id if isinstance(model, PipelineLayer) else 0
+
+    def renumbered(self) -> Mapping[str, str]:
+        """A pipeline numbers its layers, and keeps a table for its parameters. Their modules' names follow from it."""
+        if getattr(self.model, "_pp_to_single_mapping", {}) is None:
+            self.model._set_pipeline_name_mapping()
+        names = {}
+        for staged, single in getattr(self.model, "_pp_to_single_mapping", {}).items():
+            names[staged] = single
+            while "." in staged and "." in single and staged.rpartition(".")[2] == single.rpartition(".")[2]:
+                staged, single = staged.rpartition(".")[0], single.rpartition(".")[0]
+                names[staged] = single
+        return names
+
+    def first_expert(self, native: str, count: int) -> int:
+        return count * getattr(self.modules.get(".".join(native.split(".")[:-2])), "moe_rank", 0)
+
+    def is_transposed(self, native: str) -> bool | None:
+        return True if isinstance(self.modules[native.rpartition(".")[0]], paddle.nn.Linear) else None
+
+    def is_training(self) -> bool:
+        return self.root.training and paddle.is_grad_enabled()
+
+    def gradient(self, tensor: Any) -> Any | None:
+        if (grad := tensor.main_grad if hasattr(tensor, "main_grad") else tensor.grad) is not None:
+            return grad
+        return paddle.zeros(tensor.shape, "float32" if hasattr(tensor, "main_grad") else tensor.dtype)
+
+    def master(self, tensor: Any, optimizer: Any) -> Any:
+        master = getattr(innermost(optimizer), "_master_weights", {}).get(tensor.name)
+        return master if master is not None and master.shape == tensor.shape else tensor
+
+    def sum_over_ranks(self, values: np.ndarray) -> np.ndarray:
+        totals = paddle.to_tensor(values)
+        paddle.distributed.all_reduce(totals)
+        return totals.numpy()
+
+    def optimizer_settings(self, optimizer: Any) -> dict[str, Any]:
+        inner = innermost(optimizer)
+        found = {name: getattr(inner, attribute, None) for name, attribute in _SETTINGS.items()}
+        found["clip_grad"] = getattr(inner._grad_clip, "clip_norm", None) if inner._grad_clip else 0.0
+        settings: dict[str, Any] = {name: each for name, each in found.items() if isinstance(each, int | float)}
+        if type(inner).__module__.startswith("paddle."):  # its kernels take them as C floats
+            settings["scalar_dtype"] = "float32"
+        return {"lr": inner.get_lr(), **settings}
+
+    @contextlib.contextmanager
+    def learning_rate(self, optimizer: Any, rate: float) -> Iterator[None]:
+        inner = innermost(optimizer)
+        own = inner._learning_rate, inner._learning_rate_map
+        inner._learning_rate, inner._learning_rate_map = rate, {}
+        try:
+            yield
+        finally:
+            inner._learning_rate, inner._learning_rate_map = own
+
+    def steps_taken(self, optimizer: Any) -> int:
+        """Adam keeps no count, but a power of each beta. Once that has run down to nothing, the schedule tells."""
+        inner = innermost(optimizer)
+        loaded = [each for name, each in inner._accumulators_holder.items() if "beta2_pow_acc" in name]
+        powers = loaded or list(inner._accumulators.get("beta2_pow_acc", {}).values())
+        if not powers or not isinstance(inner._beta2, float) or not 0 < inner._beta2 < 1:
+            return 0
+        if (power := float(np.asarray(powers[0]).reshape(-1)[0])) > 1e-30:
+            return round(math.log(power, inner._beta2)) - 1
+        return getattr(inner._learning_rate, "last_epoch", 0)
+
+    def optimized(self, optimizer: Any) -> Iterable[Any]:
+        for each in innermost(optimizer)._parameter_list or ():
+            yield from each["params"] if isinstance(each, dict) else [each]
+
+    def facts(self) -> dict[str, Any]:
+        device = paddle.get_device().partition(":")[0]
+        return {"device": "cuda" if device == "gpu" else device}

@@ -1,0 +1,69 @@
+"""The lift for torch: every request for float32 becomes one for float64, with no change to the model's code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from alignment.patches.registry import patch, wrap
+
+# Their dtype says how to read existing bytes, not how to compute.
+_REINTERPRETING = (torch.Tensor.view, torch.frombuffer)
+
+
+_missed: list[str] = []
+
+
+def _widened(value: Any) -> Any:
+    return torch.float64 if value is torch.float32 else value
+
+
+class _Lift(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # This runs for every operation and attribute of every tensor, so the usual case allocates nothing.
+        if func is torch.Tensor.float:
+            func = torch.Tensor.double
+        for value in args:
+            if value is torch.float32 and func not in _REINTERPRETING:
+                args = tuple(map(_widened, args))
+                break
+        if not kwargs:
+            return func(*args)
+        if func not in _REINTERPRETING:
+            kwargs = {name: _widened(each) for name, each in kwargs.items()}
+        return func(*args, **kwargs)
+
+
+@patch
+def lift() -> None:
+    """Lift this thread, and the backward passes that it starts, for good. Casts to bf16 and fp16 are left alone."""
+    torch.set_default_dtype(torch.float64)
+    _Lift().__enter__()
+    wrap(torch, "set_default_dtype")(lambda original, dtype: original(_widened(dtype)))  # loaders set it as they build
+
+    # `backward` is itself an operation, so the mode is off inside it: in custom gradients and recomputed layers.
+    @wrap(torch.autograd, "_engine_run_backward")
+    def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with _Lift():
+            return original(*args, **kwargs)
+
+
+def lift_model(model: torch.nn.Module) -> list[str]:
+    """For what was loaded as it is, made from numpy, or made by threads that the lift does not reach."""
+    stored = set(model.state_dict(keep_vars=True))
+    for native, module in model.named_modules():
+        for name, tensor in [*vars(module).items(), *module.named_buffers(recurse=False)]:
+            if isinstance(tensor, torch.Tensor) and tensor.dtype is torch.float32:
+                path = f"{native}.{name}".lstrip(".")
+                setattr(module, name, tensor.double())
+                if path not in stored and not torch.equal(tensor.bfloat16().double(), tensor.double()):
+                    _missed.append(path)
+    for parameter in model.parameters():
+        if parameter.dtype is torch.float32:
+            parameter.data = parameter.data.double()
+    return list(_missed)

@@ -1,0 +1,92 @@
+"""A model on Torch that belongs to no library."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from alignment.capture.adapter import Adapter
+from alignment.capture.stack import Stack
+
+_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO", "NVIDIA_TF32_OVERRIDE", "TORCH_COMPILE_DISABLE")
+
+
+class TorchStack(Stack):
+    """Master weights and wide gradients are found where Megatron keeps them: as `main_param` and `main_grad`."""
+
+    framework = "torch"
+
+    def __init__(self, root: Any, model: Any, adapter: Adapter) -> None:
+        super().__init__(root, model, adapter)
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.rank, self.world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+
+    def is_transposed(self, native: str) -> bool | None:
+        return False if isinstance(self.modules[native.rpartition(".")[0]], torch.nn.Linear) else None
+
+    def is_training(self) -> bool:
+        return self.root.training and torch.is_grad_enabled()
+
+    def gradient(self, tensor: Any) -> Any | None:
+        grad = getattr(tensor, "main_grad", tensor.grad)
+        return torch.zeros_like(tensor) if grad is None else grad.to_dense()
+
+    def applied_gradient(self, tensor: Any) -> Any | None:
+        grad = getattr(getattr(tensor, "main_param", None), "grad", None)
+        return self.gradient(tensor) if grad is None else grad
+
+    def master(self, tensor: Any, optimizer: Any) -> Any:
+        master = getattr(tensor, "main_param", None)
+        return tensor if master is None else master if master.shape == tensor.shape else master.view(tensor.shape)
+
+    def sum_over_ranks(self, values: np.ndarray) -> np.ndarray:
+        totals = torch.from_numpy(values).to(next(self.model.parameters()).device)
+        torch.distributed.all_reduce(totals)
+        return totals.cpu().numpy()
+
+    def optimizer_settings(self, optimizer: Any) -> dict[str, Any]:
+        groups = optimizer.param_groups
+        settings = {"lr": groups[0]["lr"], "weight_decay": max(group.get("weight_decay", 0.0) for group in groups)}
+        if betas := groups[0].get("betas"):
+            settings |= {"adam_beta1": float(betas[0]), "adam_beta2": float(betas[1]), "adam_eps": groups[0].get("eps")}
+        return settings
+
+    @contextlib.contextmanager
+    def learning_rate(self, optimizer: Any, rate: float) -> Iterator[None]:
+        groups = optimizer.param_groups
+        own = [group["lr"] for group in groups]
+        for group, each in zip(groups, own, strict=True):
+            group["lr"] = rate if each == own[0] or not own[0] else each * rate / own[0]
+        try:
+            yield
+        finally:
+            for group, each in zip(groups, own, strict=True):
+                group["lr"] = each
+
+    def steps_taken(self, optimizer: Any) -> int:
+        holders = [*optimizer.state.values(), *optimizer.param_groups]
+        return max((int(each["step"]) for each in holders if isinstance(each, dict) and "step" in each), default=0)
+
+    def optimized(self, optimizer: Any) -> Iterable[Any]:
+        return (tensor for group in optimizer.param_groups for tensor in group["params"])
+
+    def facts(self) -> dict[str, Any]:
+        """What is really in force, read back from torch."""
+        on_gpu = next(self.model.parameters()).is_cuda
+        return {
+            "device": "cuda" if on_gpu else "cpu",
+            "determinism": {
+                "seed": torch.initial_seed(),
+                "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+                "cudnn_deterministic": torch.backends.cudnn.deterministic,
+                "tf32": torch.backends.cuda.matmul.allow_tf32,
+                **{name: os.environ[name] for name in _VARIABLES if name in os.environ},
+            },
+            "threads": torch.get_num_threads(),
+            "device_name": torch.cuda.get_device_name() if on_gpu else torch.backends.cpu.get_cpu_capability(),
+        }

@@ -1,0 +1,1 @@
+"""Taps on the parts that many classes play: RoPE, routers and indexers."""

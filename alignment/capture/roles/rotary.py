@@ -1,0 +1,85 @@
+"""RoPE, which is usually a function that attention calls for its queries and keys."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from alignment.capture import current
+from alignment.capture.taps import Scope, Taps
+from alignment.dump.dtypes import is_float
+from alignment.pairing.sites import Layout, Site
+from alignment.patches.registry import wrap
+
+_FUNCTION = re.compile(r"rotary|(^|_)rope($|_)")
+_KEY_ARGUMENT = re.compile(r"x?k|key\w*")
+_FOLLOWED = "_followed_by_align"
+
+
+def follow_rotations(taps: Taps) -> None:
+    """Wrap the functions that are named for it, in the files that define the model's classes."""
+    files = {base.__module__ for module in taps.modules.values() for base in type(module).__mro__}
+    for source in (sys.modules[file] for file in files if file.partition(".")[0] not in ("torch", "paddle")):
+        for name, function in list(vars(source).items()):
+            if _FUNCTION.search(name) and inspect.isfunction(function):
+                follow_rotation(source, name)
+
+
+def follow_rotation(source: Any, name: str) -> None:
+    """The function takes a query and a key, or else is called for the one and then for the other."""
+    function = getattr(source, name)
+    if hasattr(function, _FOLLOWED):
+        return
+    second = [*inspect.signature(function).parameters, "", ""][1]
+    wrap(source, name)(functools.partial(_rotate, 2 if _KEY_ARGUMENT.fullmatch(second) else 1))
+    setattr(getattr(source, name), _FOLLOWED, True)
+
+
+def _rotate(count: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    session = current.training()
+    scope = session.scopes[-1] if session and session.scopes else None
+    if not (session and scope) or scope.state.get("rotating") or len(args) < count:
+        return original(*args, **kwargs)
+    taps, tensors = session.taps_of(scope.module), args[:count]
+    if not all(_is_activation(taps, tensor) for tensor in tensors):
+        return original(*args, **kwargs)
+    turn = scope.state["rotations"] = scope.state.get("rotations", -count) + count
+    sites = [_site(taps, scope, turn + number, tensor) for number, tensor in enumerate(tensors)]
+    given = [_tap(taps, "input", tensor, site) for tensor, site in zip(tensors, sites, strict=True)]
+    scope.state["rotating"] = True  # one such function may call another
+    try:
+        result = original(*given, *args[count:], **kwargs)
+    finally:
+        scope.state["rotating"] = False
+    rotated = list(result) if isinstance(result, tuple | list) else [result]
+    for number, (tensor, site) in enumerate(zip(given, sites, strict=True)):
+        if site and number < len(rotated) and getattr(rotated[number], "shape", None) == tensor.shape:
+            taps.adapter.leave(tensor, rotated[number])
+            rotated[number] = _tap(taps, "output", rotated[number], site)
+    return tuple(rotated) if isinstance(result, tuple | list) else rotated[0]
+
+
+def _is_activation(taps: Taps, value: Any) -> bool:
+    is_tensor = isinstance(value, taps.adapter.tensor_type)
+    return is_tensor and len(value.shape) > 2 and is_float(taps.adapter.dtype(value))
+
+
+def _site(taps: Taps, scope: Scope, turn: int, tensor: Any) -> Site | None:
+    is_indexer = scope.name.endswith(".indexer")
+    if turn > 1 or (is_indexer and turn == 0) or scope.repeated:
+        return None
+    children = {taps.names.logical(each) for each in taps.modules if each.startswith(f"{scope.native}.")}
+    # All heads of latent attention share one key, so each rank has only its own heads' part of that key's gradient.
+    shared = turn == 1 and f"{scope.name}.kv_a_layernorm" in children
+    layout, stack = taps.layout(tensor, by_heads=not (shared or is_indexer)), taps.stack
+    parts = Layout(layout.select, (), stack.tensor_rank, stack.tensor_size, layout.sequence_axes)
+    gradient = parts if shared and not layout.splits else None
+    return Site(f"{scope.name}.{'qk'[turn]}_rope", scope.native, layout, gradient, owner=scope.name)
+
+
+def _tap(taps: Taps, kind: str, tensor: Any, site: Site | None) -> Any:
+    return taps.recorder.tap(kind, tensor, site) if site else tensor

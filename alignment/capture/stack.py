@@ -1,0 +1,135 @@
+"""What a session needs to know of the library that built a model: how it holds gradients, shards and losses.
+
+Each framework has a plain stack, for a model of no library. `stacks` derives the libraries' from those.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from alignment.capture.adapter import Adapter, Call
+from alignment.pairing.sites import Split
+
+if TYPE_CHECKING:
+    from alignment.capture.session import Session
+    from alignment.capture.taps import Taps
+
+
+class Stack(abc.ABC):
+    framework: str
+    name_map = ""  # a bundled map. A stack that has one is a library's
+    priority = 0  # decides where a model derives from several libraries
+    untapped = "(?!)"  # a pattern for the model's own names of modules that no other stack has
+    chunked = False  # whether a rank may hold several models, which are stretches of one pipeline
+    backpropagates_sums = False  # whether a counted token's loss is meant to have gradient 1
+    takes_shifted_labels = False  # whether the model is given the labels as its loss gets them
+    follows_cross_entropy = True  # whether the loss is a call of the framework's own function
+    dense_routing = False  # whether a router's weights have an entry for every expert
+
+    rank, world_size, stage = 0, 1, 0
+    data_rank, data_size = 0, 1  # among the ranks that see different microbatches
+    tensor_rank, tensor_size = 0, 1
+    sequence_parallel = False
+
+    def __init__(self, root: Any, model: Any, adapter: Adapter) -> None:
+        """The trainer calls `root`. Names start at `model`, which is the same unless LoRA wraps it."""
+        self.root, self.model, self.adapter = root, model, adapter
+        self.modules = adapter.modules(model)
+
+    @classmethod
+    def fits(cls, model: Any) -> bool:
+        return True
+
+    @property
+    def merges(self) -> bool:
+        """Whether it is known where each rank's pieces lie in the whole tensors."""
+        return self.world_size == self.data_size * self.tensor_size
+
+    @property
+    def config(self) -> Any:
+        return getattr(self.model, "config", None)
+
+    def attach(self, session: Session, taps: Taps) -> None:  # noqa: B027  (most stacks need nothing)
+        """Add what only this stack has. Called after all other taps are in place."""
+
+    def renumbered(self) -> Mapping[str, str]:
+        """Names with the whole model's layer and expert numbers, for those that have this rank's own."""
+        return {}
+
+    def first_expert(self, native: str, count: int) -> int:
+        """The number of the first of the `count` experts that are stacked in a parameter."""
+        return 0
+
+    def shard(self, native: str, tensor: Any) -> Split | None:
+        """This rank's share of a parameter under tensor parallel."""
+        return None
+
+    def sharded_side(self, module: Any) -> str | None:
+        """`input` or `output`, for a linear of which a rank may hold only some channels there."""
+        return None
+
+    def taps(self, kind: str, native: str) -> bool:
+        """False where the module's input or output is not the quantity that its name stands for elsewhere."""
+        return True
+
+    def calls(self, name: str) -> list[tuple[str, str | None]]:
+        """The name of each call of a module in a microbatch, and the loss that it feeds, if any."""
+        return [(name, "loss" if self.name_map and name == "lm_head" else None)]
+
+    def routed_sum(self, block: Any) -> tuple[Any, str] | None:
+        """The method that returns the weighted sum of an MoE block's experts, if that is not their own `forward`."""
+        return None
+
+    def rows(self, call: Call) -> tuple[int, ...]:
+        """The microbatch's rows and length, for a pipeline stage that is given no token ids."""
+        return ()
+
+    def gradients_left_out(self, optimizer: Any) -> str:
+        """Why this optimizer's gradients cannot be recorded; empty if they can."""
+        return ""
+
+    def applied_gradient(self, tensor: Any) -> Any | None:
+        """The gradient that the optimizer's kernel is about to use."""
+        return self.gradient(tensor)
+
+    @abc.abstractmethod
+    def is_transposed(self, native: str) -> bool | None:
+        """Whether a parameter is stored `[in, out]`; None unless the framework itself says."""
+
+    @abc.abstractmethod
+    def is_training(self) -> bool: ...
+
+    @abc.abstractmethod
+    def gradient(self, tensor: Any) -> Any | None:
+        """Of a trained parameter. Zeros where the step has left none."""
+
+    @abc.abstractmethod
+    def master(self, tensor: Any, optimizer: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def sum_over_ranks(self, values: np.ndarray) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def optimizer_settings(self, optimizer: Any) -> dict[str, Any]:
+        """Under the names of a case's `train` section; `lr` is this step's."""
+
+    @abc.abstractmethod
+    def learning_rate(self, optimizer: Any, rate: float) -> contextlib.AbstractContextManager[None]:
+        """Makes the optimizer use another rate meanwhile."""
+
+    @abc.abstractmethod
+    def steps_taken(self, optimizer: Any) -> int:
+        """By the optimizer's own state; 0 for one that does not count."""
+
+    @abc.abstractmethod
+    def optimized(self, optimizer: Any) -> Iterable[Any]:
+        """The tensors that the optimizer updates, unless they are known to be the model's own."""
+
+    @abc.abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """For the dump's provenance."""

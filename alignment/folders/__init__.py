@@ -1,0 +1,1 @@
+"""Run directories, and the results that they held before."""
