@@ -95,7 +95,7 @@ class Pairer:
         return ", ".join(filter(None, (BY_NAME if renamed == name else own, found)))
 
     def _parameter_sites(self, entry: Entry, claims: Claims) -> Iterator[Site]:
-        if entry.held.fixed or all(unit.parts == unit.named for unit in entry.units):
+        if entry.held.fixed or (entry.fits and all(unit.parts == unit.named for unit in entry.units)):
             yield entry.site
             return
         for unit in entry.units:
@@ -118,7 +118,7 @@ class Pairer:
         for unit in (unit for unit in units if unit.parts != unit.named):
             for part in unit.parts:
                 shape = self._source[part.source].shape
-                lines = (1, *shape)[part.axis - 2]
+                lines = (1, 1, *shape)[part.axis - 2]
                 facts = {
                     "transposed": part.transposed,
                     "unstacked": unit.plane is not None and part.plane is None,

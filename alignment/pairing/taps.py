@@ -13,7 +13,7 @@ import numpy as np
 
 from alignment.dump.dtypes import roundoff
 from alignment.dump.keys import PARAMETER_KINDS, Key
-from alignment.dump.model import Dump, Shape, Tensor
+from alignment.dump.model import Dump, Shape
 from alignment.pairing.axes import Axes, candidates, closest
 from alignment.pairing.pieces import then
 from alignment.pairing.sites import Site
@@ -61,7 +61,7 @@ class Taps:
         theirs = self._tensors.get(key._replace(name=decision.name))
         if decision.axes is None or theirs is None:
             return site if decision.name == site.name else replace(site, name=decision.name)
-        select = functools.partial(_arranged, decision.axes, theirs.shape)
+        select = functools.partial(_arranged, decision.axes, theirs.shape, bool(site.layout.channels))
         return then(site, decision.name, functools.partial(replace, sequence_axes=theirs.sequence_axes), select)
 
     def _home(self, name: str) -> str:
@@ -76,26 +76,35 @@ class Taps:
         if theirs is None and not (search and key.kind == "output"):
             return _Decision(key.name)
         shape = np.shape(site.layout.select(np.broadcast_to(False, native.shape())))
-        if site.layout.place(shape) or not math.prod(shape):  # a rank's share lies where its stack says
-            return _Decision(key.name)
+        channels = site.layout.channels
+        if replace(site.layout, channels=None).place(shape) or not math.prod(shape):
+            return _Decision(key.name)  # a rank's share lies where its stack says
         read = functools.cache(lambda: np.asarray(site.layout.select(native.read())))
         if theirs is None:
             return self._by_value(key, shape, read)
         if not theirs.has_values or (shape == theirs.shape and not discovered):
             return _Decision(key.name)
-        return self._axes(key, shape, read, theirs)
-
-    def _axes(self, key: Key, shape: Shape, read: Callable[[], np.ndarray], theirs: Tensor) -> _Decision:
-        options = list(candidates(shape, theirs.shape, keep_last=key.kind in ("scores", "choice")))
+        box = [slice(0, size) for size in theirs.shape]
+        if channels:  # one member of a linear that the reference keeps fused
+            if theirs.shape[-1:] != channels[1:]:
+                return _Decision(key.name)
+            box[-1] = slice(channels[0], channels[0] + shape[-1])
+        keep_last = bool(channels) or key.kind in ("scores", "choice")
+        sizes = tuple(axis.stop - axis.start for axis in box)
+        options = list(candidates(shape, sizes, keep_last=keep_last))
         axes = options[0] if options else None
         if len(options) > 1:
             ours = np.sort(read(), axis=-1) if key.kind == "choice" else read()
-            best, far = closest(ours, theirs.read(), options)
-            if far < _RELATED:
-                axes = self._learned[shape, theirs.shape] = best
-            elif self._learned.get((shape, theirs.shape)) in options:
-                axes = self._learned[shape, theirs.shape]
-        return _Decision(key.name, *_needed(axes, shape, theirs.shape))
+            axes = self._choose(ours, theirs.read(tuple(box)), options)
+        return _Decision(key.name, *_needed(axes, shape, sizes))
+
+    def _choose(self, ours: np.ndarray, theirs: np.ndarray, options: list[Axes]) -> Axes:
+        """Where a fault has made the values unlike, go by an earlier tap of these shapes, or by the shapes alone."""
+        best, far = closest(ours, theirs, options)
+        if far < _RELATED:
+            self._learned[ours.shape, theirs.shape] = best
+        learned = self._learned.get((ours.shape, theirs.shape))
+        return learned if learned and learned in options else options[0]
 
     def _by_value(self, key: Key, shape: Shape, read: Callable[[], np.ndarray]) -> _Decision:
         """An output that equals exactly one in the same module of the reference, which no parameter has named."""
@@ -121,5 +130,6 @@ def _needed(axes: Axes | None, ours: Shape, theirs: Shape) -> tuple[Axes | None,
     return axes, f"axes {list(ours)} as {list(theirs)}"
 
 
-def _arranged(axes: Axes, theirs: Shape, array: np.ndarray) -> np.ndarray:
+def _arranged(axes: Axes, theirs: Shape, is_member: bool, array: np.ndarray) -> np.ndarray:
+    theirs = (*theirs[:-1], array.shape[-1]) if is_member else theirs
     return axes.apply(theirs, array) if axes.fits(tuple(array.shape), theirs) else array

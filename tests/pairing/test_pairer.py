@@ -308,3 +308,46 @@ def test_a_second_pairer_leaves_the_pieces_of_the_first_where_they_are():
     found = written(zip(changed.values(), (each.sites for each in second), strict=True))
     assert found.keys() == fused.keys()
     assert [name for name in fused if not np.array_equal(found[name], fused[name])] == ["h.1.qkv.weight"]
+
+
+def test_the_members_of_a_linear_that_the_reference_fuses_get_its_axes():
+    (apart, fused), output = attention(FUSIONS["concatenated"], np.zeros), random(3, 3, 16)
+    pairer, _ = place(fused, apart, reference_of(fused, {(0, "h.0.qkv"): output.reshape(9, 16)}))
+    members = dict(zip("qkv", np.split(output.swapaxes(0, 1), [8, 12], -1), strict=True))
+    sites = [pairer.sites(Key(1, 0, "output", f"l.0.{m}"), Site(f"l.0.{m}"), members[m].copy) for m in members]
+    assert np.array_equal(written(zip(members.values(), sites, strict=True))["h.0.qkv"], output.reshape(9, 16))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_whatever_is_held_each_element_is_written_once(seed):
+    rng = np.random.default_rng(seed)
+
+    def array():
+        shape = rng.choice([0, 1, 2, 3, 4, 4, 4, 6, 6], rng.choice([0, 1, 1, 2, 2, 2, 3, 4]))
+        values = (np.zeros(shape), np.full(shape, np.nan), rng.integers(3, size=shape), rng.standard_normal(shape))
+        return np.asarray(values[min(3, rng.integers(7))])
+
+    def name():
+        return ".".join([*rng.choice(["a", "b", "0", "1"], rng.integers(3)), rng.choice(["weight", "bias", "w"])])
+
+    def altered(each):
+        lines = (each[::-1], each[:2]) if each.ndim else ()
+        options = (each, each, each.T, each[None], np.stack([each, each + 1]), array(), *lines)
+        return options[rng.integers(len(options))]
+
+    for _ in range(100):
+        theirs = {name(): array() for _ in range(6)}
+        ours = {own if rng.random() < 0.5 else name(): altered(each) for own, each in theirs.items()}
+        placed = Pairer(source_of(theirs)).place(held_of(ours))
+        positions = [np.arange(each.size).reshape(each.shape) for each in ours.values()]
+        written(zip(positions, (each.sites for each in placed), strict=True))
+        for whole, each in zip(positions, placed, strict=True):
+            pieces = [np.ravel(site.layout.select(whole)) for site in each.sites]
+            assert sorted(np.concatenate(pieces)) == list(range(whole.size))
+
+
+def test_ranks_that_hold_some_of_the_stacked_experts_fill_the_stack():
+    whole, pieces = random(4, 5, 6), []
+    for shard in np.split(whole, 2):
+        pieces.append((shard, Pairer(source_of({"experts.w": whole})).place(held_of({"experts.w": shard}))[0].sites))
+    assert np.array_equal(written(pieces)["experts.w"], whole)
