@@ -15,9 +15,9 @@ from alignment.dump.keys import PHASE_OF_KIND
 from alignment.dump.model import Dump, Tensor
 from alignment.dump.readers import open_any, own
 from alignment.errors import AlignError, did_you_mean
+from alignment.folders.directory import side_folders
 from alignment.pairing.dumps import is_of_trainer
 from alignment.pairing.listing import Listing, pairs_between, recorded_pairs
-from alignment.run.directory import side_folders
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
