@@ -17,7 +17,7 @@ from alignment.pairing.pieces import output_sites, parameter_sites, then
 from alignment.pairing.placing import entries_of, place_the_rest
 from alignment.pairing.reconcile import BY_NAME
 from alignment.pairing.sites import Site
-from alignment.pairing.taps import Native, Taps
+from alignment.pairing.taps import TOP_K, Native, Taps
 from alignment.pairing.words import UNPAIRED, ancestors, parent
 
 __all__ = ["Held", "Pairer", "Placed"]
@@ -77,7 +77,7 @@ class Pairer:
             native = Native(lambda: read().shape if shape is None else shape, read)
             home = next((each for each in ancestors(module) if each in modules.holders), "")
             foreign = modules.foreign and (not home or self.name(home) != home)
-            search = foreign and module not in modules.holders
+            search = foreign and (key.kind in TOP_K or module not in modules.holders)
             found = [
                 self._taps.site(key, each, native, discovered=each.name != site.name, search=search) for each in found
             ]

@@ -17,8 +17,9 @@ from alignment.dump.model import Dump, Shape
 from alignment.pairing.axes import Axes, candidates, closest
 from alignment.pairing.pieces import then
 from alignment.pairing.sites import Site
-from alignment.pairing.words import UNPAIRED, ancestors
+from alignment.pairing.words import UNPAIRED, ancestors, parent
 
+TOP_K = ("scores", "choice")
 _RELATED = 0.7  # a fault leaves a tensor closer than this to its like, and wrong axes do not
 
 
@@ -44,7 +45,7 @@ class Taps:
         for name in sorted(name for kind, name in self._names if kind == "output"):
             self._outputs[self._home(name)].append(name)
         self._decisions: dict[tuple[str, str], _Decision] = {}
-        self._taken_by_value: set[str] = set()
+        self._taken: set[tuple[str, str]] = set()  # by taps of other names
         self._learned: dict[tuple[Shape, Shape], Axes] = {}
 
     def how(self, kind: str, name: str) -> str:
@@ -68,8 +69,12 @@ class Taps:
         return next((module for module in ancestors(name) if module in self._holders), "")
 
     def _decide(self, key: Key, site: Site, native: Native, *, discovered: bool, search: bool) -> _Decision | None:
-        if key.name in self._taken_by_value:
+        if key[2:] in self._taken:
             return _Decision(key.name + UNPAIRED)
+        if search and key.kind in TOP_K and key[2:] not in self._names and (name := self._top_k_beside(key)):
+            if found := self._decide(key._replace(name=name), site, native, discovered=True, search=False):
+                self._taken.add((key.kind, name))
+            return found and found._replace(how=", ".join(filter(None, ("by its place", found.how))))
         theirs = self._tensors.get(key)
         if theirs is None and key[2:] in self._names:
             return None
@@ -89,7 +94,7 @@ class Taps:
             if theirs.shape[-1:] != channels[1:]:
                 return _Decision(key.name)
             box[-1] = slice(channels[0], channels[0] + shape[-1])
-        keep_last = bool(channels) or key.kind in ("scores", "choice")
+        keep_last = bool(channels) or key.kind in TOP_K
         sizes = tuple(axis.stop - axis.start for axis in box)
         options = list(candidates(shape, sizes, keep_last=keep_last))
         axes = options[0] if options else None
@@ -97,6 +102,16 @@ class Taps:
             ours = np.sort(read(), axis=-1) if key.kind == "choice" else read()
             axes = self._choose(ours, theirs.read(tuple(box)), options)
         return _Decision(key.name, *_needed(axes, shape, sizes))
+
+    def _top_k_beside(self, key: Key) -> str | None:
+        """One model takes its top-k in the router, and another in the module around it."""
+        near = [
+            name
+            for kind, name in self._names
+            if kind == key.kind and (parent(name) == key.name or name == parent(key.name))
+        ]
+        free = len(near) == 1 and (key.kind, near[0]) not in self._taken | self._decisions.keys()
+        return near[0] if free else None
 
     def _choose(self, ours: np.ndarray, theirs: np.ndarray, options: list[Axes]) -> Axes:
         """Where a fault has made the values unlike, go by an earlier tap of these shapes, or by the shapes alone."""
@@ -118,8 +133,8 @@ class Taps:
         if len(found) == 1:
             name, (needed, how) = found[0]
             named = ("output", name) in self._decisions or name.partition("#")[0] in self._holders
-            if not named and name not in self._taken_by_value:
-                self._taken_by_value.add(name)
+            if not named and ("output", name) not in self._taken:
+                self._taken.add(("output", name))
                 return _Decision(name, needed, ", ".join(filter(None, ("by value", how))))
         return _Decision(key.name)
 

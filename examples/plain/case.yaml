@@ -1,3 +1,4 @@
+# align run examples/plain/case.yaml --no-baseline
 description: Two plain scripts for one model of no library, with other names, fused weights and transposes.
 train: {steps: 3}
 sides:

@@ -351,3 +351,12 @@ def test_ranks_that_hold_some_of_the_stacked_experts_fill_the_stack():
     for shard in np.split(whole, 2):
         pieces.append((shard, Pairer(source_of({"experts.w": whole})).place(held_of({"experts.w": shard}))[0].sites))
     assert np.array_equal(written(pieces)["experts.w"], whole)
+
+
+def test_a_top_k_is_paired_with_the_one_in_its_router():
+    theirs = {"moe.router.weight": random(4, 5), "moe.expert.weight": random(5, 5)}
+    reference, key = reference_of(theirs, {}), Key(1, 0, "choice", "moe.router")
+    chosen = np.array([[[0, 1], [1, 3], [0, 2]], [[2, 3], [0, 3], [1, 2]]])
+    reference.tensors[key] = Tensor.of(key, chosen)
+    pairer, _ = place(theirs, {name.replace("moe", "sparse"): array for name, array in theirs.items()}, reference)
+    assert np.array_equal(tap(pairer, "sparse", chosen.swapaxes(0, 1).reshape(6, 2), "choice")["moe.router"], chosen)
