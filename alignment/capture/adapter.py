@@ -53,6 +53,9 @@ class Adapter(Protocol):
 
     def before_backward(self, roots: Iterable[Any]) -> None: ...
 
+    def in_backward(self) -> bool:
+        """Whether autograd's engine is running, where the framework tells. A schedule may start it directly."""
+
     def hook(self, module: Any, before: Callable[[Call], Call] | None, after: Transform | None) -> None:
         """Pass the module's arguments through `before`, and its result through `after`.
 

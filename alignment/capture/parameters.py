@@ -14,6 +14,7 @@ from alignment.errors import AlignError
 from alignment.pairing.name_maps import map_for
 from alignment.pairing.naming import Naming
 from alignment.pairing.pairer import Held
+from alignment.pairing.renaming import BY_NAME_MAP
 from alignment.pairing.sites import Site
 
 # PEFT moves a linear's weight one level down, and names each adapter.
@@ -26,6 +27,7 @@ class Parameter:
     sites: list[Site]
     is_buffer: bool
     paired: str
+    oriented: bool
 
 
 class Names:
@@ -70,12 +72,12 @@ def find_parameters(names: Names, recorder: Recorder) -> list[Parameter]:
         for site in each.sites:
             if (other := natives.setdefault(site.name, each.native)) != each.native:
                 raise AlignError(f"the name map gives both {other} and {each.native} the name {site.name}")
-    hows = ["by the name map" if each.fixed else "by name" for each in held]
+    hows = [BY_NAME_MAP if each.fixed else "by name" for each in held]
     for pairer in recorder.pairers:
         placed = pairer.place(held)
         held = [replace(each, sites=new.sites) for each, new in zip(held, placed, strict=True)]
         hows = [how if new.how == "by name" else new.how for how, new in zip(hows, placed, strict=True)]
     return [
-        Parameter(tensor, list(each.sites), is_buffer, how)
+        Parameter(tensor, list(each.sites), is_buffer, how, each.oriented)
         for (_, tensor, is_buffer), each, how in zip(found, held, hows, strict=True)
     ]

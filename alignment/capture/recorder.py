@@ -60,7 +60,7 @@ class Recorder:
         self.step = 1
         self.micro: int | None = None
         self.paused = False  # taps stay on the model through evaluation, when nothing is to be recorded
-        self.recomputing = False  # a forward pass is being repeated for its backward: pin it, but do not record it
+        self.in_backward = False
         self.pairers: list[Pairer] = []  # each gives the names of one source: the checkpoint, then the reference
         # By microbatch, the gradient of a counted token's loss. One trainer backpropagates sums and another means,
         # so activation gradients are shown as if it were 1. The run keeps its own scale.
@@ -70,6 +70,11 @@ class Recorder:
     def active(self) -> bool:
         """Whether tensors are being kept. Losses and optimizer scalars are, at every step."""
         return not self.paused and self.selection.has_step(self.step)
+
+    @property
+    def recomputing(self) -> bool:
+        """Whatever runs forward within a backward pass is a recomputation: it is pinned, but not recorded."""
+        return self.in_backward or self.adapter.in_backward()
 
     def name(self, name: str) -> str:
         for pairer in self.pairers:

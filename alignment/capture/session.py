@@ -35,6 +35,7 @@ class Session:
     def __init__(self, options: CaptureOptions, stack: Stack) -> None:
         self.options, self.stack = options, stack
         self.merged = stack.merges and options.ranks is None
+        self.info: dict[str, Any] = {"backend": "capture", **stack.facts()}
         self.recorder = self._open()
         self.recorder.paused = True
         self.objective, self.update = Objective(self), Update(self)
@@ -43,7 +44,6 @@ class Session:
         self.scopes: list[Scope] = []
         self.rows: tuple[int, ...] = ()  # the shape of the token ids at hand
         self.in_forward = self.in_step = self.done = self.has_labels = False
-        self.info: dict[str, Any] = {"backend": "capture", **stack.facts()}
         self._notes: dict[str, None] = {}
         self._taps: dict[int, Taps] = {}  # by each of its modules
         self._buffers: list[UnrecordedBuffers] = []
@@ -65,6 +65,7 @@ class Session:
         recorder = Recorder(stack.adapter, writer, options, reference=reference, lifted=options.lift, prefix=prefix)
         if options.checkpoint and stack.name_map and self.merged:
             recorder.pairers.append(Pairer(open_checkpoint(Path(options.checkpoint))))
+            self.info["checkpoint"] = options.checkpoint
         if reference and self.merged and (weights := reference.weights()):
             recorder.pairers.append(Pairer(weights, reference.dump))
         return recorder
@@ -163,12 +164,11 @@ class Session:
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
-        """Whatever runs forward within a backward pass is a recomputation."""
-        outer, self.recorder.recomputing = self.recorder.recomputing, True
+        outer, self.recorder.in_backward = self.recorder.in_backward, True
         try:
             yield
         finally:
-            self.recorder.recomputing = outer
+            self.recorder.in_backward = outer
 
     @contextlib.contextmanager
     def stepping(self, optimizer: Any) -> Iterator[None]:
@@ -243,6 +243,7 @@ class Session:
             self.recorder.prefix + site.name: {
                 "role": "buffer" if each.is_buffer else "trained" if id(each) in trained else "frozen",
                 "paired": each.paired,
+                **({"oriented": "yes"} if each.oriented else {}),
             }
             for each in self.parameters
             for site in each.sites

@@ -23,7 +23,8 @@ _PHASE_WORDS = {"forward": "activation", "backward": "gradient", "update": "upda
 def stand_ins(sides: Mapping[str, Side]) -> Iterator[str]:
     """Where a side ran this project's own code in place of a library's."""
     for name, side in sides.items():
-        if own := BACKENDS[side.backend].own_code if side.backend in BACKENDS else ():
+        own = BACKENDS[side.backend].own_code if side.backend in BACKENDS else ()
+        if own := tuple(part for part in own if side.info.get(part, "reference") == "reference"):
             parts = " and ".join(own)
             yield f"{name} ran align's own reference {parts}, so no shipped Paddle {' or '.join(own)} was tested"
 

@@ -46,11 +46,12 @@ def test_each_side_records_every_tap_and_parameter(dumps, folder):
     """All that the backends gave when `glm45_air`, the same model with two more layers, was frozen."""
     frozen = read_baseline(EXAMPLE.parents[1] / "baselines" / "glm45_air.tsv").lines_for("torch")
     model = Architecture(read_json_object(folder / "model" / "config.json"))
-    kinds = ("input", "output", "output_grad", "scores", "choice", "optimizer")
+    kinds = ("input", "output", "output_grad", "scores", "choice")
     wanted = {
         slot[1:] for slot in frozen if slot.step == 1 and slot.kind in kinds and not re.search(r"\.[23]\b", slot.name)
     }
     wanted |= {("updated", name) for name in model.tensors()}
+    wanted |= {("optimizer", "optimizer.clip_factor"), ("loss", "objective"), ("output_grad", "loss")}
     for dump in dumps.values():
         assert wanted <= {(key.kind, key.name) for key in dump.tensors if key.step == 3}
         assert dump.info["notes"] == []

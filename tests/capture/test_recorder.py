@@ -22,6 +22,9 @@ class NumpyAdapter:
     def digest(self, tensor, select):
         return None
 
+    def in_backward(self):
+        return False
+
     def restore(self, values, like):
         return values.astype(like.dtype)
 

@@ -47,7 +47,6 @@ def follow_megatron() -> None:
     """Its optimizers clip inside their step, and its further losses enter the graph in the middle."""
     for kind in (optimizers.ChainedOptimizer, optimizers.MixedPrecisionOptimizer, optimizers.FP32Optimizer):
         wrap(kind, "step")(_step)
-    wrap(schedules, "backward_step")(_backward)
     _wrap_if_there(schedules, "forward_step_calc_loss", _total)
     _wrap_if_there(multi_token_prediction.MTPLossAutoScaler, "apply", functools.partial(_attach_term, False))
     _wrap_if_there(moe_utils.MoEAuxLossAutoScaler, "apply", functools.partial(_attach_term, True))
@@ -65,14 +64,6 @@ def _step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: An
         if (session := current.training()) and result[1] is not None:
             session.update.norm(float(result[1]), "float64" if session.options.lift else "float32")
         return result
-
-
-def _backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """It may call autograd's engine directly."""
-    if (session := current.training()) is None:
-        return original(*args, **kwargs)
-    with session.backward():
-        return original(*args, **kwargs)
 
 
 def _total(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

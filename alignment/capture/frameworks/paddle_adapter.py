@@ -105,6 +105,9 @@ class PaddleAdapter:
     def before_backward(self, roots: Iterable[Any]) -> None:
         pass
 
+    def in_backward(self) -> bool:
+        return False
+
     def hook(self, module: paddle.nn.Layer, before: Callable[[Call], Call] | None, after: Transform | None) -> None:
         if before:
             module.register_forward_pre_hook(lambda _, *call: before(call), prepend=True, with_kwargs=True)
@@ -134,7 +137,7 @@ class WatchingAdapter(PaddleAdapter):
 
     def __init__(self) -> None:
         self._entered: list[tuple[paddle.Tensor, list[int]]] = []
-        self._wants_edges = False
+        self._awaited = 0  # gradients of inputs that have not arrived yet
         self._all_edges: collections.Counter[int] = collections.Counter()
 
     def intercept(self, tensor: Any, forward: Transform, backward: Transform, *, shared: bool = False) -> Any:
@@ -146,6 +149,7 @@ class WatchingAdapter(PaddleAdapter):
             self._entered.append((tensor, own_edges))
 
         def watch(grad: paddle.Tensor) -> None:
+            self._awaited -= len(own_edges)
             if not shared or own_edges == [self._all_edges[node]]:
                 backward(grad)
 
@@ -156,12 +160,12 @@ class WatchingAdapter(PaddleAdapter):
         if found := [at for at, (tensor, _) in enumerate(self._entered) if tensor is entered]:
             node = entered.grad_fn.node_ptr()
             self._entered.pop(found[-1])[1].append(_edges([output], node)[node])
-            self._wants_edges = True
+            self._awaited += 1
 
     def idle(self, tensor: paddle.Tensor) -> paddle.Tensor:
         return tensor
 
     def before_backward(self, roots: Iterable[Any]) -> None:
         self._entered.clear()
-        if self._wants_edges:
+        if self._awaited:
             self._all_edges = collections.Counter({**self._all_edges, **_edges(roots)})

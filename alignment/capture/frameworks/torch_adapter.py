@@ -137,6 +137,9 @@ class TorchAdapter:
     def before_backward(self, roots: Iterable[Any]) -> None:
         pass
 
+    def in_backward(self) -> bool:
+        return torch._C._current_graph_task_id() != -1
+
     def hook(self, module: torch.nn.Module, before: Callable[[Call], Call] | None, after: Transform | None) -> None:
         if before:
             module.register_forward_pre_hook(lambda _, *call: before(call), prepend=True, with_kwargs=True)

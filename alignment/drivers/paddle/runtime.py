@@ -31,6 +31,7 @@ def prepare(job: Job) -> dict[str, Any]:
         emulate_bfloat16()
     return {
         "determinism": {"seed": job.recipe.seed, **_set_flags(flags)},
+        "optimizer": job.optimizer,
         "threads": _set_threads(),
         "device_name": paddle.device.cuda.get_device_name() if job.device == "cuda" else _instruction_set(),
         **({"emulated": True} if emulated else {}),
