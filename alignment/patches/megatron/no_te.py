@@ -51,6 +51,7 @@ def install() -> None:
     hadamard()
     standalone_norm_names()
     sequential_expert_names()
+    expert_bias_out_of_place()
     sharded_down_projections()
 
 
@@ -222,13 +223,26 @@ def sequential_expert_names() -> None:
     from mcore_bridge import GPTBridge
 
     def grouped(experts: Any, linear: str) -> types.SimpleNamespace:
-        return types.SimpleNamespace(**{f"weight{i}": getattr(each, linear).weight for i, each in enumerate(experts)})
+        linears = enumerate(getattr(each, linear) for each in experts)
+        parameters = {f"{name}{i}": tensor for i, each in linears for name, tensor in each.named_parameters()}
+        return types.SimpleNamespace(**parameters)
 
     @wrap(GPTBridge, "_set_mlp_state")
     def set_state(original: Callable[..., Any], bridge: Any, mlp: Any, *args: Any, **kwargs: Any) -> Any:
         if experts := getattr(mlp, "local_experts", None):
             mlp = types.SimpleNamespace(**{name: grouped(experts, name) for name in ("linear_fc1", "linear_fc2")})
         return original(bridge, mlp, *args, **kwargs)
+
+
+@patch
+def expert_bias_out_of_place() -> None:
+    """A sequential expert adds its bias in place to its last linear's output, which autograd refuses for a view."""
+    from megatron.core.tensor_parallel import RowParallelLinear
+
+    @wrap(RowParallelLinear, "forward")
+    def forward(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+        output, bias = original(self, *args, **kwargs)
+        return output.clone() if self.is_expert and bias is not None else output, bias
 
 
 @patch

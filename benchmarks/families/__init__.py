@@ -1,0 +1,1 @@
+"""Every text model that transformers and PaddleFormers both ship, trained on both."""

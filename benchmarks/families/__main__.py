@@ -1,0 +1,114 @@
+"""Train each text model that transformers and PaddleFormers both ship, and print the outcomes as a Markdown table.
+
+python -m benchmarks.families [TYPE ...] [--keep DIR]
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import json
+import re
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from alignment.cli.main import main as align
+from alignment.launch.parents import warm_parents
+
+from .catalogue import Model, models_of
+from .shipped import shipped_by_both
+
+TORCH_BACKENDS = ("transformers", "megatron")
+ALIGNED, DIFFERS, UNTRACED, CANNOT_RUN = "aligned", "differs", "differs, cause not confirmed", "cannot run"
+
+
+class Outcome(NamedTuple):
+    kind: str
+    detail: str
+
+
+def _run(model: Model, backend: str, out: Path, *, fixed: bool, keep: bool) -> dict[str, Any]:
+    paddle = {"backend": "paddleformers"} | ({"patch": str(model.patch)} if fixed else {})
+    case = {
+        "model": {"tiny": model.type, "num_nextn_predict_layers": 0, **model.keys},
+        "sides": {"torch": {"backend": backend}, "paddle": paddle},
+    }
+    (path := out.with_suffix(".yaml")).write_text(json.dumps(case))
+    # In this process, so that the runs are forked from the same parents.
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.redirect_stderr(io.StringIO()):
+        align(["run", str(path), "--json", "--no-baseline", "--out", str(out)])
+    result = json.loads(printed.getvalue())
+    if result["error"] == "interrupted":
+        raise KeyboardInterrupt
+    if not keep:
+        shutil.rmtree(out, ignore_errors=True)
+    return result
+
+
+def _passed(result: dict[str, Any]) -> bool:
+    return result["verdict"] in ("bitwise", "rounding")
+
+
+def _reason(error: str) -> str:
+    """The line that names the library, without the run's paths."""
+    found = re.search(r"\w+( [\d.]+)? cannot (build|run|load|train) .*", error)
+    return re.sub(r"(?<![\w.])/\S+/", "", found[0] if found else error.splitlines()[0])
+
+
+def _outcome(model: Model, backend: str, out: Path, keep: bool) -> Outcome:
+    result = _run(model, backend, out, fixed=False, keep=keep)
+    if result["verdict"] == "error":
+        return Outcome(CANNOT_RUN, _reason(result["error"]))
+    if _passed(result):
+        return Outcome(ALIGNED, f"{result['compared']:,} tensors, largest error {float(result['max_error']):.0e}")
+    first = result["findings"][0]
+    where = f"{first['phase']} of `{first['name']}`"
+    if model.patch and _passed(after := _run(model, backend, Path(f"{out}_fixed"), fixed=True, keep=keep)):
+        return Outcome(DIFFERS, f"{where}; with `{model.patch.name}`, largest error {float(after['max_error']):.0e}")
+    return Outcome(UNTRACED, f"{where}: {first['cause']}")
+
+
+def _row(*cells: str) -> None:
+    print("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |", flush=True)
+
+
+def _sweep(models: list[Model], root: Path, keep: bool) -> bool:
+    """Whether each difference has a confirmed cause."""
+    _row("Model", *(f"`{backend}` against `paddleformers`" for backend in TORCH_BACKENDS))
+    _row(*["---"] * (1 + len(TORCH_BACKENDS)))
+    counts = {backend: Counter[str]() for backend in TORCH_BACKENDS}
+    confirmed: list[Model] = []
+    for number, model in enumerate(models):
+        outcomes = [_outcome(model, each, root / f"{number}_{model.type}_{each}", keep) for each in TORCH_BACKENDS]
+        cells = [f"**{kind}**: {detail}" for kind, detail in outcomes]
+        _row(model.label, *(cell if not n or cell != cells[0] else "the same" for n, cell in enumerate(cells)))
+        for backend, outcome in zip(TORCH_BACKENDS, outcomes, strict=True):
+            counts[backend][outcome.kind] += 1
+        confirmed += [model] if any(outcome.kind == DIFFERS for outcome in outcomes) else []
+    print()
+    for model in confirmed:
+        print(f"- `{model.fix}.py`: {model.cause}")
+    for backend, count in counts.items():
+        print(f"\nAgainst `{backend}`: " + "; ".join(f"{kind}: {n}" for kind, n in sorted(count.items())) + ".")
+    return not any(count[UNTRACED] for count in counts.values())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.families", description=__doc__.splitlines()[0])
+    parser.add_argument("types", nargs="*", metavar="TYPE", help="model types (default: all that both libraries ship)")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep every case file and run here")
+    args = parser.parse_args()
+    models = [model for name in args.types or shipped_by_both() for model in models_of(name)]
+    with tempfile.TemporaryDirectory(prefix="align-families-") as scratch, warm_parents():
+        root = (args.keep or Path(scratch)).absolute()
+        root.mkdir(parents=True, exist_ok=True)
+        return 0 if _sweep(models, root, bool(args.keep)) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
