@@ -51,7 +51,9 @@ class ModelSource:
         """The folder that holds the weights. A tiny model's are generated into `folder`."""
         if self.folder:
             return self.folder
-        write_tiny_weights(self.shapes, self.seed, folder / WEIGHTS, self.tables)
+        model = ModelConfig(self.config)
+        tied = bool(model.tied) and model.model_type not in miniatures()  # whose weights are fixed by baselines
+        write_tiny_weights(self.shapes, self.seed, folder / WEIGHTS, self.tables, tied=tied)
         return folder
 
     def config_with(self, overrides: dict[str, Any], prefix: str) -> dict[str, Any]:

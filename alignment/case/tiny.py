@@ -24,24 +24,29 @@ def miniatures() -> dict[str, dict[str, Any]]:
     return read_yaml_mapping(Path(__file__).with_name("miniatures.yaml"))
 
 
-def _values(name: str, shape: Shape, seed: int) -> np.ndarray:
+def _values(name: str, shape: Shape, seed: int, tied: bool) -> np.ndarray:
     """Each tensor has its own stream, so adding a layer changes no other. Nothing is 0 or 1: that hides faults."""
     noise = seeded_uniform(math.prod(shape), seed, name).reshape(shape)
     if ModelConfig.is_buffer(name):
         # Large with a small spread, as in released models: bf16 cannot hold it.
         return (7 + noise / 8).astype(np.float32)
     if len(shape) > 1:
-        values = noise * math.sqrt(3 if "embed_tokens" in name else 3 / shape[-1])
+        values = noise * math.sqrt(3 if "embed_tokens" in name and not tied else 3 / shape[-1])
     else:
         values = 1 + noise / 3 if name.endswith("weight") else noise / 6
     # Exact in bf16, so that every precision loads the same numbers.
     return decode(encode(values, "bfloat16"), "bfloat16")
 
 
-def write_tiny_weights(shapes: dict[str, Shape], seed: int, path: Path, tables: dict[str, Any] | None = None) -> None:
-    """`tables` has the values of the tensors that hold whole numbers."""
+def write_tiny_weights(
+    shapes: dict[str, Shape], seed: int, path: Path, tables: dict[str, Any] | None = None, *, tied: bool = False
+) -> None:
+    """`tables` has the values of the tensors that hold whole numbers.
+
+    A `tied` embedding gets the scale of a head. At its usual one the model would be certain of the wrong token.
+    """
     if (count := sum(map(math.prod, shapes.values()))) > MAX_PARAMETERS:
         raise AlignError(f"model.tiny: {count:,} parameters is above the limit of {MAX_PARAMETERS:,}; use model.path")
-    tensors = {name: _values(name, shape, seed) for name, shape in shapes.items()}
+    tensors = {name: _values(name, shape, seed, tied) for name, shape in shapes.items()}
     tensors |= {name: np.array(values) for name, values in (tables or {}).items()}
     write_atomic(path, save(tensors, {"format": "pt"}))

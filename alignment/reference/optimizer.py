@@ -26,6 +26,11 @@ Pairs = list[tuple[paddle.Tensor, paddle.Tensor]]  # each parameter with its gra
 Norm = Callable[[Sequence[paddle.Tensor]], paddle.Tensor]
 
 
+def is_decayed(parameter: paddle.Tensor) -> bool:
+    """Norms and biases are not. The training loop marks the biases of stacked experts, which have two axes."""
+    return parameter.ndim > 1 and not getattr(parameter, "holds_biases", False)
+
+
 @dataclass
 class _Clipping:
     optimizer: AdamW
@@ -62,7 +67,7 @@ class AdamW(paddle.optimizer.Optimizer):
         return min(self.clip_grad / (norm + 1e-6), 1.0) if self.clip_grad else 1.0
 
     def decay_of(self, parameter: paddle.Tensor) -> float:
-        return self.weight_decay if parameter.ndim > 1 else 0.0
+        return self.weight_decay if is_decayed(parameter) else 0.0
 
     @paddle.no_grad()
     def step(self) -> None:

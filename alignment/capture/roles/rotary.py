@@ -9,7 +9,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from alignment.capture import current
+from alignment.capture.recorder import View
 from alignment.capture.taps import Scope, Taps
 from alignment.dump.dtypes import is_float
 from alignment.pairing.sites import Layout, Site
@@ -49,7 +52,8 @@ def _rotate(count: int, original: Callable[..., Any], *args: Any, **kwargs: Any)
         return original(*args, **kwargs)
     turn = scope.state["rotations"] = scope.state.get("rotations", -count) + count
     sites = [_site(taps, scope, turn + number, tensor) for number, tensor in enumerate(tensors)]
-    given = [_tap(taps, "input", tensor, site) for tensor, site in zip(tensors, sites, strict=True)]
+    views = [_as_one_head(taps, scope, tensor, site) for tensor, site in zip(tensors, sites, strict=True)]
+    given = [_tap(taps, "input", *each) for each in zip(tensors, sites, views, strict=True)]
     scope.state["rotating"] = True  # one such function may call another
     try:
         result = original(*given, *args[count:], **kwargs)
@@ -59,7 +63,7 @@ def _rotate(count: int, original: Callable[..., Any], *args: Any, **kwargs: Any)
     for number, (tensor, site) in enumerate(zip(given, sites, strict=True)):
         if site and number < len(rotated) and getattr(rotated[number], "shape", None) == tensor.shape:
             taps.adapter.leave(tensor, rotated[number])
-            rotated[number] = _tap(taps, "output", rotated[number], site)
+            rotated[number] = _tap(taps, "output", rotated[number], site, views[number])
     return tuple(rotated) if isinstance(result, tuple | list) else rotated[0]
 
 
@@ -72,14 +76,36 @@ def _site(taps: Taps, scope: Scope, turn: int, tensor: Any) -> Site | None:
     is_indexer = scope.name.endswith(".indexer")
     if turn > 1 or (is_indexer and turn == 0) or scope.repeated:
         return None
-    children = {taps.names.logical(each) for each in taps.modules if each.startswith(f"{scope.native}.")}
     # All heads of latent attention share one key, so each rank has only its own heads' part of that key's gradient.
-    shared = turn == 1 and f"{scope.name}.kv_a_layernorm" in children
+    shared = turn == 1 and _is_latent(taps, scope)
     layout, stack = taps.layout(tensor, by_heads=not (shared or is_indexer)), taps.stack
     parts = Layout(layout.select, (), stack.tensor_rank, stack.tensor_size, layout.sequence_axes)
     gradient = parts if shared and not layout.splits else None
     return Site(f"{scope.name}.{'qk'[turn]}_rope", scope.native, layout, gradient, owner=scope.name)
 
 
-def _tap(taps: Taps, kind: str, tensor: Any, site: Site | None) -> Any:
-    return taps.recorder.tap(kind, tensor, site) if site else tensor
+def _is_latent(taps: Taps, scope: Scope) -> bool:
+    children = {taps.names.logical(each) for each in taps.modules if each.startswith(f"{scope.native}.")}
+    return f"{scope.name}.kv_a_layernorm" in children
+
+
+def _as_one_head(taps: Taps, scope: Scope, tensor: Any, site: Site | None) -> dict[str, View]:
+    """Latent attention may copy its one key to all heads before it rotates it. The copies' gradients add up."""
+    if not (site and site.name.endswith(".k_rope") and tensor.ndim == 4 and taps.recorder.active):
+        return {}
+    shape = tuple(tensor.shape)
+    axis = 1 if site.layout.select(np.empty((0, 1, 2, 3))).shape[2] == 1 else 2  # of the heads
+    if shape[axis] == 1 or not _is_latent(taps, scope):
+        return {}
+    values = taps.recorder.values(tensor)
+    if not (values == values.take([0], axis)).all():
+        return {}
+    others = [(0, shape[axis] - 1 if each == axis else 0) for each in range(4)]
+    return {
+        "view": View(lambda copies: copies.take([0], axis), lambda one: one.repeat(shape[axis], axis)),
+        "gradient_view": View(lambda parts: parts.sum(axis, keepdims=True), lambda total: np.pad(total, others)),
+    }
+
+
+def _tap(taps: Taps, kind: str, tensor: Any, site: Site | None, views: dict[str, View]) -> Any:
+    return taps.recorder.tap(kind, tensor, site, **views) if site else tensor

@@ -18,6 +18,7 @@ from swift.megatron import utils as swift_utils
 from transformers import AutoConfig
 
 from alignment.drivers.anchors import print_anchors
+from alignment.drivers.failures import done_by
 from alignment.drivers.megatron.arguments import field_names, swift_arguments
 from alignment.drivers.megatron.trace import Trace
 from alignment.drivers.megatron.weights import load_weights
@@ -31,9 +32,12 @@ def run(job: Job, ready: Ready) -> None:
     if job.recipe.pad_multiple:
         accuracy.padding(job.recipe.pad_multiple)
     model = ModelConfig(job.config())
-    args = swift_arguments(job, model)
-    chunks = get_mcore_model(args, AutoConfig.from_pretrained(job.checkpoint))
-    load_weights(chunks, Path(job.checkpoint), model)
+    with done_by("ms-swift", f"set up Megatron for {model.model_type}"):
+        args = swift_arguments(job, model)
+    with done_by("Megatron", f"build {model.model_type} without Transformer Engine"):
+        chunks = get_mcore_model(args, AutoConfig.from_pretrained(job.checkpoint))
+    with done_by("mcore-bridge", f"load {model.model_type}"):
+        load_weights(chunks, Path(job.checkpoint), model)
     for chunk in chunks:
         ready(chunk)
         no_te.audit(chunk)

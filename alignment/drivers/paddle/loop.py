@@ -12,7 +12,7 @@ from alignment.errors import AlignError
 from alignment.reference.gradients import Gradients
 from alignment.reference.mesh import Mesh
 from alignment.reference.model.losses import Losses
-from alignment.reference.optimizer import AdamW
+from alignment.reference.optimizer import AdamW, is_decayed
 from alignment.spec.job import Job
 
 # (input_ids, labels, position_ids) -> a microbatch's losses
@@ -21,6 +21,8 @@ Forward = Callable[[paddle.Tensor, paddle.Tensor, paddle.Tensor], Losses]
 
 def run(job: Job, mesh: Mesh, model: paddle.nn.Layer, forward: Forward) -> None:
     recipe, parameters = job.recipe, [each for each in model.parameters() if not each.stop_gradient]
+    for name, parameter in model.named_parameters():
+        parameter.holds_biases = name.endswith("bias")
     gradients = Gradients(parameters, mesh)
     optimizer = (
         _paddles_own(parameters, job) if job.optimizer == "paddle" else AdamW(parameters, recipe, gradients.norm)
@@ -49,7 +51,7 @@ def run(job: Job, mesh: Mesh, model: paddle.nn.Layer, forward: Forward) -> None:
 def _paddles_own(parameters: Sequence[paddle.Tensor], job: Job) -> paddle.optimizer.AdamW:
     if job.dtype != "float32":
         raise AlignError(f"side {job.side}: `optimizer: paddle` runs lifted or in float32, not in {job.dtype}")
-    recipe, decayed = job.recipe, {each.name for each in parameters if each.ndim > 1}
+    recipe, decayed = job.recipe, {each.name for each in parameters if is_decayed(each)}
     return paddle.optimizer.AdamW(
         float(recipe.lr),
         recipe.adam_beta1,

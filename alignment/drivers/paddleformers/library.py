@@ -9,34 +9,66 @@ from pathlib import Path
 from typing import Any
 
 import paddle
-import paddleformers  # noqa: F401  (it looks for PaddleFleet at import, and must not find a stand-in)
+import paddleformers  # it looks for PaddleFleet at import, and must not find a stand-in
 from paddle import nn
 
+from alignment.drivers.failures import done_by
 from alignment.errors import AlignError, did_you_mean
 from alignment.patches.no_fleet import stand_in_for_what_is_absent
 from alignment.reference.model.losses import Losses, TokenLoss
 from alignment.spec.job import IGNORED_LABEL, Job
+from alignment.spec.model import ModelConfig
 
+LIBRARY = "PaddleFormers"
 # The fused kernels need a GPU and have no float64.
 _UNFUSED = {"fuse_rms_norm": False, "_attn_implementation": "eager"}
 
 
-def load_model(job: Job, model_type: str) -> nn.Layer:
+def load_model(job: Job) -> nn.Layer:
+    described = ModelConfig(job.config())
     stand_in_for_what_is_absent()
-    modeling = importlib.import_module(f"paddleformers.transformers.{model_type}.modeling")
-    # Where there are two, the deprecated class is the one that does not go through PaddleFleet.
-    model_class = vars(modeling)[
-        max((name for name in vars(modeling) if re.search("ForCausalLM(Deprecated)?$", name)), key=len)
-    ]
     # The loader writes a file beside the weights, so each run hands it a folder of links.
-    with tempfile.TemporaryDirectory(prefix="align-") as folder:
+    with done_by(LIBRARY, f"build {described.model_type}"), tempfile.TemporaryDirectory(prefix="align-") as folder:
+        model_class = _model_class(described.model_type)
         for file in Path(job.checkpoint).iterdir():
             Path(folder, file.name).symlink_to(file.resolve())
         config = model_class.config_class.from_pretrained(folder)
+        _spell_out(config, described)
         _configure(config, job)
         model = model_class.from_pretrained(folder, config=config, dtype="float32")
     model.train()
     return model
+
+
+def _model_class(model_type: str) -> Any:
+    """Where there are two, the deprecated class is the one that does not go through PaddleFleet."""
+    refusal = f"{LIBRARY} cannot build {model_type}"
+    needs_fleet = AlignError(f"{refusal}: it has this model only through PaddleFleet, which this backend does not use")
+    folders = [path.parent.name for path in Path(paddleformers.__file__).parent.glob("transformers/*/modeling.py")]
+    if model_type not in folders:
+        raise AlignError(f"{refusal}: it has no model of that type{did_you_mean(model_type, folders)}")
+    try:
+        modeling = importlib.import_module(f"paddleformers.transformers.{model_type}.modeling")
+    except ModuleNotFoundError as error:
+        if (error.name or "").startswith("paddlefleet"):
+            raise needs_fleet from error
+        raise
+    own = {name: each for name, each in vars(modeling).items() if getattr(each, "__module__", "") == modeling.__name__}
+    if not (names := [name for name in own if re.search("ForCausalLM(Deprecated)?$", name)]):
+        raise AlignError(f"{refusal}: it has no class for the text model alone")
+    model_class = own[max(names, key=len)]
+    if getattr(model_class, "is_fleet", False):
+        raise needs_fleet
+    return model_class
+
+
+def _spell_out(config: Any, described: ModelConfig) -> None:
+    """What config.json means by leaving a key out, where the library assumes something else."""
+    if getattr(config, "num_nextn_predict_layers", 0):
+        config.num_nextn_predict_layers = described.mtp_layers
+    rope = getattr(config, "rope_parameters", None)
+    if isinstance(rope, dict) and rope.get("rope_type") == "default":
+        rope.setdefault("factor", 1.0)  # latent attention reads it even when RoPE is not scaled
 
 
 def _configure(config: Any, job: Job) -> None:
@@ -55,7 +87,9 @@ class Objective:
         self.model = model
 
     def __call__(self, input_ids: paddle.Tensor, labels: paddle.Tensor, position_ids: paddle.Tensor) -> Losses:
-        logits = self.model(input_ids=input_ids, position_ids=position_ids, use_cache=False, return_dict=True).logits
+        with done_by(LIBRARY, f"run {self.model.config.model_type}"):
+            result = self.model(input_ids=input_ids, position_ids=position_ids, use_cache=False, return_dict=True)
+        logits = result[0] if isinstance(result, tuple) else result.logits
         per_token = self.model.criterion.loss_func(logits.astype("float32"), labels.unsqueeze(-1)).squeeze(-1)
         counted = labels != IGNORED_LABEL
         total = (per_token * counted.astype(per_token.dtype)).sum()

@@ -13,7 +13,7 @@ from alignment.spec.job import Job
 
 def train(job: Job, ready: Ready) -> dict[str, Any]:
     facts = runtime.prepare(job)
-    model = load_model(job, str(job.config().get("model_type")))
+    model = load_model(job)
     ready(model)
     loop.run(job, Mesh(), model, forward=Objective(model))
     return facts

@@ -9,6 +9,7 @@ import torch
 
 from alignment.drivers import torch_runtime
 from alignment.drivers.anchors import print_anchors
+from alignment.drivers.failures import done_by
 from alignment.drivers.progress import Ready, steps
 from alignment.errors import AlignError
 from alignment.patches.torch_topk import replace_topk, stable_topk
@@ -40,7 +41,8 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
 
 
 def _load(job: Job) -> torch.nn.Module:
-    try:
+    config = ModelConfig(job.config())
+    with done_by("transformers", f"build {config.model_type}"):
         model, report = AutoModelForCausalLM.from_pretrained(
             job.checkpoint,
             dtype=getattr(torch, job.dtype),
@@ -48,12 +50,8 @@ def _load(job: Job) -> torch.nn.Module:
             experts_implementation="eager",
             output_loading_info=True,
         )
-    except Exception as error:  # each model's own code raises what it likes
-        reason = str(error).strip().partition("\n")[0]
-        raise AlignError(f"transformers cannot build {job.checkpoint}: {type(error).__name__}: {reason}") from error
     if report["missing_keys"]:
         raise AlignError(f"{job.checkpoint}: transformers needs {min(report['missing_keys'])}, which it lacks")
-    config = ModelConfig(job.config())
     if unused := [name for name in report["unexpected_keys"] if not config.why_skipped(name)]:
         raise AlignError(f"{job.checkpoint}: transformers has no place for the tensor {min(unused)}")
     return model.to(job.device).train()
@@ -78,9 +76,10 @@ class _Optimizer:
             each.main_param = each.detach().float()  # a float32 weight shares its memory with this
             each.main_grad = each.main_param.grad = torch.zeros_like(each.main_param)
         self._masters, self._limit = [each.main_param for each in self._parameters], recipe.clip_grad or math.inf
+        decayed = {id(each) for name, each in model.named_parameters() if each.ndim > 1 and not name.endswith("bias")}
         groups = [
-            {"params": [each for each in self._masters if each.ndim > 1]},
-            {"params": [each for each in self._masters if each.ndim <= 1], "weight_decay": 0.0},
+            {"params": [each.main_param for each in self._parameters if id(each) in decayed]},
+            {"params": [each.main_param for each in self._parameters if id(each) not in decayed], "weight_decay": 0.0},
         ]
         betas = (recipe.adam_beta1, recipe.adam_beta2)
         self._adam = torch.optim.AdamW(groups, betas=betas, eps=recipe.adam_eps, weight_decay=recipe.weight_decay)
