@@ -14,6 +14,7 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,7 +57,7 @@ def _passed(result: dict[str, Any]) -> bool:
 
 def _reason(error: str) -> str:
     """The line that names the library, without the run's paths."""
-    found = re.search(r"\w+( [\d.]+)? cannot (build|run|load|train) .*", error)
+    found = re.search(r"[\w-]+ cannot .*", error)
     return re.sub(r"(?<![\w.])/\S+/", "", found[0] if found else error.splitlines()[0])
 
 
@@ -73,6 +74,15 @@ def _outcome(model: Model, backend: str, out: Path, keep: bool) -> Outcome:
     return Outcome(UNTRACED, f"{where}: {first['cause']}")
 
 
+def _outcomes(model: Model, root: Path, keep: bool) -> Iterator[Outcome]:
+    """If PaddleFormers cannot run the model, there is nothing to compare any other Torch stack with."""
+    blocked = False
+    for backend in TORCH_BACKENDS:
+        outcome = Outcome(CANNOT_RUN, "") if blocked else _outcome(model, backend, Path(f"{root}_{backend}"), keep)
+        blocked |= outcome.detail.startswith("PaddleFormers cannot")
+        yield outcome
+
+
 def _row(*cells: str) -> None:
     print("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |", flush=True)
 
@@ -84,9 +94,8 @@ def _sweep(models: list[Model], root: Path, keep: bool) -> bool:
     counts = {backend: Counter[str]() for backend in TORCH_BACKENDS}
     confirmed: list[Model] = []
     for number, model in enumerate(models):
-        outcomes = [_outcome(model, each, root / f"{number}_{model.type}_{each}", keep) for each in TORCH_BACKENDS]
-        cells = [f"**{kind}**: {detail}" for kind, detail in outcomes]
-        _row(model.label, *(cell if not n or cell != cells[0] else "the same" for n, cell in enumerate(cells)))
+        outcomes = list(_outcomes(model, root / f"{number}_{model.type}", keep))
+        _row(model.label, *(f"**{kind}**: {detail}".removesuffix(": ") for kind, detail in outcomes))
         for backend, outcome in zip(TORCH_BACKENDS, outcomes, strict=True):
             counts[backend][outcome.kind] += 1
         confirmed += [model] if any(outcome.kind == DIFFERS for outcome in outcomes) else []
