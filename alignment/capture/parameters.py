@@ -44,7 +44,7 @@ class Names:
     def held(self, native: str, tensor: Any, recorder: Recorder) -> Held:
         stack, shape, stored = self.stack, tuple(tensor.shape), self.stack.is_transposed(native)
         numbered = self._renumbered.get(native, native)
-        numbered = _ADAPTER_LEVELS.sub("", numbered) if stack.name_map else numbered
+        numbered = _ADAPTER_LEVELS.sub("", numbered) if stack.is_library else numbered
         name, unaided = self.naming.logical(numbered), self._unaided.logical(numbered)
         transposed = bool(stored) or self.naming.is_transposed(name)
         first = stack.first_expert(native, shape[0]) if len(shape) == 3 else 0

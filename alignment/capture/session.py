@@ -63,7 +63,7 @@ class Session:
         )
         prefix = "" if self.merged else f"rank{stack.rank}."
         recorder = Recorder(stack.adapter, writer, options, reference=reference, lifted=options.lift, prefix=prefix)
-        if options.checkpoint and stack.name_map and self.merged:
+        if options.checkpoint and stack.is_library and self.merged:
             recorder.pairers.append(Pairer(open_checkpoint(Path(options.checkpoint))))
             self.info["checkpoint"] = options.checkpoint
         if reference and self.merged and (weights := reference.weights()):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 class Stack(abc.ABC):
     framework: str
-    name_map = ""  # a bundled map. A stack that has one is a library's
+    name_map = ""  # a bundled map, if it has one
     priority = 0  # decides where a model derives from several libraries
     untapped = "(?!)"  # a pattern for the model's own names of modules that no other stack has
     chunked = False  # whether a rank may hold several models, which are stretches of one pipeline
@@ -44,6 +44,10 @@ class Stack(abc.ABC):
     @classmethod
     def fits(cls, model: Any) -> bool:
         return True
+
+    @property
+    def is_library(self) -> bool:
+        return type(self).__module__.startswith("alignment.capture.stacks.")
 
     @property
     def merges(self) -> bool:
@@ -79,7 +83,7 @@ class Stack(abc.ABC):
 
     def calls(self, name: str) -> list[tuple[str, str | None]]:
         """The name of each call of a module in a microbatch, and the loss that it feeds, if any."""
-        return [(name, "loss" if self.name_map and name == "lm_head" else None)]
+        return [(name, "loss" if self.is_library and name == "lm_head" else None)]
 
     def routed_sum(self, block: Any) -> tuple[Any, str] | None:
         """The method that returns the weighted sum of an MoE block's experts, if that is not their own `forward`."""

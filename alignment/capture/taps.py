@@ -50,7 +50,7 @@ class Taps:
     def __init__(self, session: Session, names: Names) -> None:
         self.session, self.recorder, self.names, self.stack = session, session.recorder, names, names.stack
         self.adapter, self.tokens = self.stack.adapter, Tokens(self.stack, names.naming.map.sequence_first)
-        self.of_library = bool(self.stack.name_map)
+        self.of_library = self.stack.is_library
         self.left_to_roles: set[tuple[str, str]] = set()  # (kind, native)
         self.result_taps: dict[str, Callable[[Scope, Any], Any]] = {}  # by native; each gets the module's whole result
         self.routers: dict[str, Router] = {}  # by the native names of the gate and of its block

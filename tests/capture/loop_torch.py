@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -21,14 +22,14 @@ class Model(nn.Module):
         return self.head(self.mix(hidden * (1.5 if "fault" in sys.argv else 1)).tanh())
 
 
-def train(model, record=lambda name, tensor: tensor):
+def train(model, record=lambda name, tensor: tensor, rank=0, ranks=1):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.125)
     rows = torch.from_numpy(np.random.default_rng(0).integers(11, size=(6, 2, 5)))
     for step in range(3):
-        for ids in rows[2 * step : 2 * step + 2]:
+        for ids in rows[2 * step : 2 * step + 2][rank::ranks]:
             labels = torch.cat([ids[:, 1:], torch.full((2, 1), -100)], dim=1)
             logits = record("logits", model(ids))
-            (nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()) / 2).backward()
+            (nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()) * ranks / 2).backward()
         if step == 1 and "killed" in sys.argv:
             os.kill(os.getpid(), signal.SIGKILL)
         if step == 1 and "unfinished" in sys.argv:
@@ -42,7 +43,15 @@ def train(model, record=lambda name, tensor: tensor):
             nn.functional.cross_entropy(model(rows[0]).flatten(0, 1), rows[0].flatten())
 
 
-if __name__ == "__main__":
+def train_on_rank(rank, store):
+    torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    train(nn.parallel.DistributedDataParallel(Model()), rank=rank, ranks=2)
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__" and "rank" in sys.argv:
+    train_on_rank(int(sys.argv[2]), Path("store").absolute())
+elif __name__ == "__main__":
     train(Model().bfloat16() if "bf16" in sys.argv else Model())
     if "raises" in sys.argv:
         raise RuntimeError("the disk is full")

@@ -47,6 +47,19 @@ def test_two_frameworks_align_whatever_their_layout_and_gradient_scale(captured,
     assert list(clean.losses) == [1, 2, 3]
 
 
+def test_data_parallel_ranks_are_merged_and_match_one_process(captured, folder, torch_loop, clean):
+    command = ["sh", "-c", '"$@" rank 0 & "$@" rank 1 && wait $!', "sh", *torch_loop]
+    both = captured(folder / "ranks", command, GLOO_SOCKET_IFNAME="lo")
+    assert alignment.assert_aligned(clean.path, both.path).compared == len(clean.tensors)
+    assert [both.tensors[Key(1, micro, "output_grad", "loss")].read() for micro in (0, 1)] == [0.5, 0.5]
+
+
+def test_a_name_map_that_gives_two_tensors_one_name_is_refused(capture, tmp_path, torch_loop):
+    (tmp_path / "one.json").write_text(json.dumps({"format": "align-names", "version": 1, "rename": [["mix", "head"]]}))
+    done = capture(tmp_path / "dump", torch_loop, "--names", "one.json")
+    assert done.returncode == 2 and "both mix.weight and head.weight the name head.weight" in done.stderr
+
+
 def test_a_paddle_pipeline_is_found_and_loses_its_stage_numbers(captured, folder, paddle_loop, clean):
     staged = captured(folder / "staged", [*paddle_loop, "pipeline"], "--exclude", "[01]")
     assert alignment.assert_aligned(clean.path, staged.path).compared == len(clean.tensors)

@@ -16,7 +16,7 @@ from alignment.capture.frameworks.torch_lift import lift_model
 from alignment.patches.registry import wrap
 
 _BITS = {"bfloat16": torch.uint16, "float8_e4m3fn": torch.uint8, "float8_e5m2": torch.uint8}
-_MAX_USES = 8
+_MAX_USES = 16
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
@@ -33,7 +33,7 @@ class _Cut(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, value: torch.Tensor, on_grad: Transform, *edges: torch.Tensor) -> torch.Tensor:
-        ctx.on_grad, ctx.shares = on_grad, []
+        ctx.on_grad, ctx.shares, ctx.edges = on_grad, [], len(edges)
         return value.detach()
 
     @staticmethod
@@ -41,9 +41,9 @@ class _Cut(torch.autograd.Function):
         passed, shares = ctx.on_grad(grad), ctx.shares.copy()
         ctx.shares.clear()
         # They do not add up if isolation changed the gradient, or if a use bypasses the module's main output.
-        if not shares or not torch.equal(functools.reduce(torch.add, shares), passed):
+        if not 0 < len(shares) <= ctx.edges or not torch.equal(functools.reduce(torch.add, shares), passed):
             shares = [passed]
-        return None, None, *shares, *[None] * (_MAX_USES - len(shares))
+        return None, None, *shares, *[None] * (ctx.edges - len(shares))
 
 
 def _uses(cut: Any, result: Any) -> Iterator[tuple[Any, int]]:
@@ -68,7 +68,7 @@ def _keep_uses_apart(tapped: torch.Tensor, output: torch.Tensor) -> None:
     """Let a module's input tap hand on the gradient of each use of `tapped` by itself."""
     cut = tapped.grad_fn
     uses = list(_uses(cut, output.grad_fn)) if hasattr(cut, "shares") and output.grad_fn else []
-    if 1 < len(uses) <= _MAX_USES:
+    if len(uses) > 1:  # another tap's spare edges are among them, and bring no gradient
         for node, edge in uses:
             node.register_hook(functools.partial(_keep_share, cut.shares, edge))
 
@@ -126,7 +126,7 @@ class TorchAdapter:
         value = forward(tensor)
         if not (tensor.requires_grad and torch.is_grad_enabled()):
             return value
-        return _Cut.apply(value.detach(), backward, *[tensor] * _MAX_USES)
+        return _Cut.apply(value.detach(), backward, *[tensor] * (_MAX_USES if shared else 1))
 
     def leave(self, entered: torch.Tensor, output: torch.Tensor) -> None:
         _keep_uses_apart(entered, output)
