@@ -24,7 +24,7 @@ def stand_ins(sides: Mapping[str, Side]) -> Iterator[str]:
     """Where a side ran this project's own code in place of a library's."""
     for name, side in sides.items():
         own = BACKENDS[side.backend].own_code if side.backend in BACKENDS else ()
-        if own := [part for part in own if (part, side.info.get("optimizer")) != ("optimizer", "paddle")]:
+        if own := tuple(part for part in own if (part, side.info.get("optimizer")) != ("optimizer", "paddle")):
             parts = " and ".join(own)
             yield f"{name} ran align's own reference {parts}, so no shipped Paddle {' or '.join(own)} was tested"
 

@@ -26,7 +26,7 @@ _FOLLOWED = "_followed_by_align"
 def follow_rotations(taps: Taps) -> None:
     """Wrap the functions that are named for it, in the files that define the model's classes."""
     files = {base.__module__ for module in taps.modules.values() for base in type(module).__mro__}
-    for source in (sys.modules[file] for file in files if file.partition(".")[0] not in ("torch", "paddle")):
+    for source in (sys.modules[file] for file in files & sys.modules.keys() if not re.match(r"(torch|paddle)\.", file)):
         for name, function in list(vars(source).items()):
             if _FUNCTION.search(name) and inspect.isfunction(function):
                 follow_rotation(source, name)
