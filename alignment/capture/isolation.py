@@ -12,6 +12,7 @@ from alignment.dump.model import Dump, Tensor
 from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
 from alignment.pairing.filling import fill
+from alignment.pairing.scaling import has_token_losses
 from alignment.pairing.sites import Layout
 
 
@@ -27,6 +28,7 @@ class Reference:
     def __init__(self, dump: Dump) -> None:
         self.dump = dump
         self.used = False
+        self.has_token_losses = has_token_losses(dump)
 
     def weights(self) -> dict[str, Tensor]:
         """The parameters as the run found them; none if its first step was not captured."""

@@ -92,6 +92,7 @@ class Objective:
     def main(self, per_token: Any, counted: np.ndarray, onward: Any, divisor: int = 1) -> None:
         """Count a microbatch's main loss. The trainer goes on with `onward`: the same, or their sum over `divisor`."""
         recorder, micro, seen = self._recorder, self._recorder.micro, self._current()
+        recorder.has_token_losses = True
         if not recorder.recomputing:
             seen.total += float(recorder.values(per_token).reshape(-1)[counted.reshape(-1)].sum(dtype=np.float64))
             seen.labels += int(counted.sum())

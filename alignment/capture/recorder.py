@@ -17,6 +17,7 @@ from alignment.dump.sketch.compute import is_sketched
 from alignment.dump.writer import DumpWriter, Label
 from alignment.errors import AlignError
 from alignment.pairing.pairer import Pairer
+from alignment.pairing.scaling import factor_between
 from alignment.pairing.sites import Layout, Site
 from alignment.spec.capture import Selection
 
@@ -65,6 +66,8 @@ class Recorder:
         # By microbatch, the gradient of a counted token's loss. One trainer backpropagates sums and another means,
         # so activation gradients are shown as if it were 1. The run keeps its own scale.
         self.scales: dict[int | None, float] = {}
+        self.has_token_losses = False
+        self._found_scales: dict[tuple[int, int | None], float] = {}
 
     @property
     def active(self) -> bool:
@@ -101,7 +104,7 @@ class Recorder:
             return self.adapter.idle(tensor)
 
         def backward(grad: Any) -> Any:
-            scale = self.scales.get(key.micro, 1.0)
+            scale = self._scale(key._replace(kind=_GRADIENTS[kind]), grad, paired, gradient_view)
             shown = grad if scale == 1 else grad / scale
             pinned = self._observe(key._replace(kind=_GRADIENTS[kind]), shown, paired, gradient_view)
             return grad if pinned is shown else pinned if scale == 1 else pinned * scale
@@ -131,6 +134,17 @@ class Recorder:
         found = self.reference and self.active and self.reference.overwrite(theirs, key, Layout())
         # Where the reference agrees as far as `dtype` can say, the digits beyond it are not thrown away.
         return float(theirs) if found and theirs != own else value
+
+    def _scale(self, key: Key, grad: Any, sites: Sequence[Site], view: View | None) -> float:
+        """Where only one of the two runs has a known loss, a microbatch's first gradient that both have tells."""
+        if not self.reference or self.reference.has_token_losses == self.has_token_losses:
+            return self.scales.get(key.micro, 1.0)
+        if key[:2] not in self._found_scales and not view:
+            raw, dtype = self.adapter.export(grad)
+            theirs = self._pinned(key, sites, raw, dtype)
+            if theirs is not None and (factor := factor_between(decode(raw, dtype), theirs)):
+                self._found_scales[key[:2]] = factor
+        return self._found_scales.get(key[:2], 1.0)
 
     def _paired(self, key: Key, tensor: Any, sites: Sequence[Site], view: View | None) -> Sequence[Site]:
         def read() -> np.ndarray:

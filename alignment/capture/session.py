@@ -135,6 +135,7 @@ class Session:
             recorder.parameters("weight", ((each.tensor, each.sites) for each in parameters))
         fields = fields_of(stack, call)
         self.has_labels = "labels" in fields
+        recorder.has_token_losses |= stack.takes_shifted_labels  # on every stage of a pipeline
         self.rows = taps.tokens.rows = tuple(next(iter(fields.values())).shape) if fields else stack.rows(call)
         if len(self.rows) == 2:
             self.info.setdefault("padded_length", self.rows[1])

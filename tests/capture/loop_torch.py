@@ -29,6 +29,9 @@ def train(model, record=lambda name, tensor: tensor, rank=0, ranks=1):
         for ids in rows[2 * step : 2 * step + 2][rank::ranks]:
             labels = torch.cat([ids[:, 1:], torch.full((2, 1), -100)], dim=1)
             logits = record("logits", model(ids))
+            if "by_hand" in sys.argv:
+                (-logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None]).sum() / 16).backward()
+                continue
             (nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()) * ranks / 2).backward()
         if step == 1 and "killed" in sys.argv:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -54,6 +54,14 @@ def test_data_parallel_ranks_are_merged_and_match_one_process(captured, folder, 
     assert [both.tensors[Key(1, micro, "output_grad", "loss")].read() for micro in (0, 1)] == [0.5, 0.5]
 
 
+def test_a_loss_written_by_hand_aligns_with_cross_entropy_and_hides_no_fault(captured, folder, torch_loop, clean):
+    result = alignment.assert_aligned(clean.path, captured(folder / "hand", [*torch_loop, "by_hand"]).path)
+    assert any("calls no known cross-entropy" in part for part in result.not_compared)
+    faulty = captured(folder / "hand_fault", [*torch_loop, "by_hand", "fault"], "--isolate", clean.path)
+    with pytest.raises(AssertionError, match="1 origin"):
+        alignment.assert_aligned(clean.path, faulty.path)
+
+
 def test_a_name_map_that_gives_two_tensors_one_name_is_refused(capture, tmp_path, torch_loop):
     (tmp_path / "one.json").write_text(json.dumps({"format": "align-names", "version": 1, "rename": [["mix", "head"]]}))
     done = capture(tmp_path / "dump", torch_loop, "--names", "one.json")
