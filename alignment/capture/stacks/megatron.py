@@ -119,6 +119,8 @@ class MegatronStack(TorchStack):
 
     def gradients_left_out(self, optimizer: Any) -> str:
         copies = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
+        if self.config.num_moe_experts:  # tensor-parallel ranks hold copies of whole experts
+            copies = max(copies, parallel_state.get_expert_data_parallel_world_size())
         self._sharded = optimizer.config.use_distributed_optimizer and copies > 1
         return _SHARDED * self._sharded
 
