@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 from alignment.compare.measure import measure
@@ -16,6 +17,7 @@ from alignment.dump.model import Dump
 from alignment.result import Row
 
 _ACTIVATION_GRADIENTS = ("output_grad", "input_grad")
+_NUMBER = re.compile(r"\b\d+\b")
 _CLIP_FACTOR, _RATE = "optimizer.clip_factor", "optimizer.lr"
 
 
@@ -55,11 +57,12 @@ class _Gathering:
     def unpaired_parameters(self) -> None:
         """The models differ, so only weights and other modules' own results from identical inputs still count."""
         leads = list(self._by_module(UNPAIRED, lacked_modules))
-        modules = [self._owners[lead] for lead in leads]
+        lacked = {row.key.name for row in self._rows if row.problem == UNPAIRED}
+        around = {name[:end] for name in lacked for end, letter in enumerate(name) if letter == "."}
         for key, row in list(self._open.items()) if leads else ():
             owner = self._owners[key]
-            around = any(f"{module}.".startswith(f"{owner}.") for module in modules)
-            own = key.phase == "forward" and key.kind in OWN_KINDS and owner in self._tree.with_input and not around
+            fed = owner in self._tree.with_input and owner not in around
+            own = key.phase == "forward" and key.kind in OWN_KINDS and fed
             if row.status == "missing" or not (key.phase == "load" or (own and self._isolated)):
                 self._follows(key, leads[0])
 
@@ -120,9 +123,8 @@ class _Gathering:
         leads: dict[tuple[bool, str], Key] = {}
         for key in keys:
             module = modules.get(key.name, key.name)
-            parent, _, last = module.rpartition(".")
-            # Numbered siblings, such as the last three layers, are one difference.
-            alike = key in self._tree.reference.tensors, parent + ".#" if last.isdigit() else module
+            # What every layer lacks is one difference. Frozen modules stay apart, since `known` may name one.
+            alike = key in self._tree.reference.tensors, _NUMBER.sub("#", module) if problem == UNPAIRED else module
             if (lead := leads.setdefault(alike, key)) is key:
                 self._owners[key] = module
                 del self._open[key]

@@ -1,6 +1,7 @@
 """A small trainer in numpy that writes real dumps, and can be isolated against another's."""
 
 import itertools
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -48,7 +49,7 @@ class Trainer:
         self.o, self.captured, self.against = SimpleNamespace(**USUAL | options), captured, against
         self.writer, self.reweigh = DumpWriter(folder), {each[:2]: each[2] for each in reweigh if self.o.obeys}
         weights = {name: np.random.default_rng(n).normal(0, 0.5, (WIDTH, WIDTH)) for n, name in enumerate(MODULES)}
-        self.weights = {name: each for name, each in weights.items() if not name.startswith(self.o.lacks)}
+        self.weights = {name: each for name, each in weights.items() if not re.match(self.o.lacks, name)}
         self.trained = [name for name in self.weights if name not in self.o.frozen]
         self.moments = dict.fromkeys(self.trained, (0.0, 0.0))
         for self.step in range(1, steps + 1):

@@ -53,6 +53,11 @@ def test_a_missing_layer(compare, side, layer):
     assert (found.phase, found.name, found.cause) == ("load", layer, f"{side} has no {layer} (2 parameters)")
 
 
+def test_what_every_layer_lacks_is_one_finding(compare):
+    found = only(compare({}, {"lacks": ".*up"}))
+    assert found.cause == "paddle has no model.layers.0.up or model.layers.2.up (2 parameters)"
+
+
 def test_a_missing_layer_hides_no_fault_in_another_module(sides):
     result = sides({"lacks": "model.layers.2"}, times(1.5, "output", EMBED)).run()
     assert named(result) == [("load", "model.layers.2", "absent"), ("forward", EMBED, "factor")]
