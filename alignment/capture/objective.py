@@ -39,6 +39,7 @@ class Objective:
         self._session, self._recorder, self._stack = session, session.recorder, session.stack
         self._micros: dict[int, Microbatch] = {}
         self._root_dtype = ""
+        self.reweighed = False  # whether a microbatch has been given the reference's share
         self._factors = {(step, micro): factor for step, micro, factor in session.options.reweigh}
 
     def _current(self, *, on_every_rank: bool = False) -> Microbatch:
@@ -73,6 +74,7 @@ class Objective:
         masked = View(lambda values: values * counted.reshape(values.shape))  # whether or not the trainer masks again
         result = recorder.tap("output", result, site, gradient_view=masked)
         if is_node and not call:
+            result = result.clone() if self._factors else result  # Paddle ignores what a hook on a tap's node returns
             self.main(result, counted, result)
         return result
 
@@ -97,17 +99,19 @@ class Objective:
             seen.total += float(recorder.values(per_token).reshape(-1)[counted.reshape(-1)].sum(dtype=np.float64))
             seen.labels += int(counted.sum())
             seen.dtype = _DTYPES.index(recorder.adapter.dtype(per_token))
-        factor = 1.0 if self._stack.backpropagates_sums else self._factors.get((recorder.step, micro or 0), 1.0)
+        factor, sums = self._factors.get((recorder.step, micro or 0), 1.0), self._stack.backpropagates_sums
 
         def measure(grad: Any) -> Any:
             seen.scale = scale = float(np.abs(recorder.values(grad)).max(initial=0)) / max(divisor, 1)
-            if self._stack.backpropagates_sums or not 0 < scale < math.inf:
+            if (sums and scale != 1) or not 0 < scale < math.inf:
+                self.reweighed |= bool(self._factors) and math.isclose(factor, 1)
                 return None
             if self._stack.stage:  # earlier stages never see the loss, so in a pipeline no stage rescales
                 if scale != 1:
                     self._session.note("activation gradients keep the trainer's own scale, since it is a pipeline")
                 return None
             recorder.scales[micro] = scale * factor
+            self.reweighed |= bool(self._factors)
             return None if factor == 1 else grad * factor
 
         if recorder.adapter.needs_gradient(onward):

@@ -228,7 +228,7 @@ class Session:
             "side": options.side or self.stack.framework,
             "model": type(self.stack.model).__name__,
             "isolated": recorder.reference is not None,
-            **({"reweighed": True} if options.reweigh else {}),
+            **({"reweighed": True} if self.objective.reweighed else {}),
             **({} if recorder.adapter.all_input_gradients else {"input_grads": "unshared"}),
             **self.info,
             **process_facts(),

@@ -13,7 +13,7 @@ from alignment.compare.terms import extra_term
 from alignment.compare.tree import OWN_KINDS, ModuleTree, Origin
 from alignment.compare.views import view_of
 from alignment.dump.keys import Key
-from alignment.dump.model import Dump
+from alignment.dump.model import Dump, Tensor
 from alignment.result import Row
 
 _ACTIVATION_GRADIENTS = ("output_grad", "input_grad")
@@ -175,10 +175,17 @@ class _Gathering:
         return key.phase == "backward" and bool({key.name, self._owners[key]} & self._routers)
 
     def _undoes_the_share(self, row: Row) -> bool:
-        """Activation gradients are recorded relative to the share, so a term that ignores it seems to differ."""
+        """Activation gradients are recorded relative to the main loss's, so another term's can seem to differ.
+
+        That is a term which ignores the share, or one which follows it while only the main loss was reweighed.
+        """
         a, b = (dump.tensors[row.key] for dump in self._dumps)
         ratio = share_ratio(*self._dumps, row.key.step, row.key.micro)
         if not (ratio and a.has_values and b.has_values and a.shape == b.shape):
             return False
-        left = measure(a, view_of(b, lambda slab: b.read(slab) / ratio))
-        return max(left.rel_l2, left.rel_max) <= row.limit
+        return any(_is_multiple(a, b, factor, row.limit) for factor in (ratio, 1 / ratio))
+
+
+def _is_multiple(a: Tensor, b: Tensor, factor: float, limit: float) -> bool:
+    left = measure(a, view_of(b, lambda slab: b.read(slab) / factor))
+    return max(left.rel_l2, left.rel_max) <= limit

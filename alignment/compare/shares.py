@@ -39,6 +39,16 @@ def share_ratio(reference: Dump, other: Dump, step: int, micro: int | None) -> f
 
 def reweighing(reference: Dump, other: Dump) -> tuple[tuple[int, int, float], ...]:
     """(step, microbatch, factor) for each share of a lifted run that a factor would make the reference's."""
-    places = [(key.step, key.micro) for key in reference.tensors if is_share(key) and key.micro is not None]
-    ratios = ((step, micro, share_ratio(reference, other, step, micro)) for step, micro in places)
-    return tuple((step, micro, ratio) for step, micro, ratio in ratios if ratio and abs(ratio - 1) > LIFTED_LIMIT)
+    factors = []
+    for key in filter(is_share, reference.tensors):
+        ratio = share_ratio(reference, other, key.step, key.micro)
+        if key.micro is not None and ratio and abs(ratio - 1) > LIFTED_LIMIT:
+            # What shows in the tokens' own gradients needs no factor, since isolation passes those on.
+            ours, theirs = (_peak(dump.tensors.get(key._replace(name=LOSS + PER_TOKEN))) for dump in (reference, other))
+            factors.append((key.step, key.micro, ratio * theirs / ours if ours and theirs else ratio))
+    return tuple(factors)
+
+
+def _peak(tensor: Tensor | None) -> float:
+    peak = float(abs(tensor.read()).max(initial=0)) if tensor and tensor.has_values else 0.0
+    return peak if math.isfinite(peak) else 0.0

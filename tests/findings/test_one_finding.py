@@ -132,6 +132,13 @@ def test_known_averaging_hides_no_wrong_gradient(sides):
     assert not sides({}, wrong | {"obeys": False}).run([AVERAGING]).passed
 
 
+def test_a_share_that_shows_in_the_tokens_gradients_is_not_applied_twice(sides):
+    evened = {("output_grad", "loss.per_token", 0): 0.5 / 0.3, ("output_grad", "loss.per_token", 1): 0.5 / 0.7}
+    both = sides(MEANS | {"change": lambda key: evened.get((key.kind, key.name, key.micro), 1.0)})
+    assert both.run().findings[0].name == "loss"
+    assert [factor for *_, factor in both.requests[0].reweigh] == pytest.approx([1.0] * 6)
+
+
 def test_equal_shares_are_not_reweighed(sides):
     both = sides({"counts": (5, 5)}, MEANS | {"counts": (5, 5)} | times(2.0, "output", EMBED))
     assert only(both.run()).name == EMBED and both.requests[0].reweigh == ()
