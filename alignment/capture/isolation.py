@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -25,8 +26,8 @@ def open_reference(path: Path) -> Dump:
 
 
 class Reference:
-    def __init__(self, dump: Dump) -> None:
-        self.dump = dump
+    def __init__(self, dump: Dump, not_isolated: Iterable[tuple[str, str]] = ()) -> None:
+        self.dump, self._not_isolated = dump, set(not_isolated)
         self.used = False
         self.has_token_losses = has_token_losses(dump)
 
@@ -40,7 +41,7 @@ class Reference:
         Returns False, and leaves the run to its own result, where the reference has nothing usable: no such tensor,
         another shape, or a NaN that would only spread.
         """
-        tensor = self.dump.tensors.get(key)
+        tensor = None if key[2:] in self._not_isolated else self.dump.tensors.get(key)
         if tensor is None or not tensor.has_values or (is_float(tensor.dtype) and tensor.finite is False):
             return False
         found = fill(native, layout, tensor)

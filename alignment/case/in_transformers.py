@@ -222,6 +222,9 @@ def _as_on_the_hub(config: Any, tensors: dict[str, Any]) -> Config:
             written[key] = written.pop(stored)
     if "n_group" in written and any(name.endswith("e_score_correction_bias") for name in tensors):
         written = _GROUPED_ROUTER | written
+    kinds = written.get("mlp_layer_types") or []
+    if (dense := kinds.count("dense")) and kinds == ["dense"] * dense + ["sparse"] * (len(kinds) - dense):
+        written.setdefault("first_k_dense_replace", dense)
     rope = dict(written.get("rope_parameters") or {})
     if "rope_theta" not in rope:
         return written

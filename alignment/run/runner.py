@@ -137,6 +137,7 @@ class Runner:
             recipe=dataclasses.replace(job.recipe, steps=steps, pad_multiple=padding),
             last_step=steps,
             isolate=str(request.against.path) if request.against else None,
+            not_isolated=tuple(sorted({key[2:] for key in request.against.unpaired})) if request.against else (),
             reweigh=request.reweigh,
             keep_bits=job.keep_bits and (request.fresh or not request.label),
         )

@@ -77,7 +77,7 @@ def placeholder_classes() -> None:
     from megatron.core.extensions import transformer_engine as wrappers
 
     def refuse(self: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-        raise AlignError(f"the model asks for {type(self).__name__}, a Transformer Engine module, but TE must be off")
+        raise AlignError(f"Megatron cannot build this model with TE off: it asks for {type(self).__name__}")
 
     for name in _TE_CLASSES:
         setattr(wrappers, name, type(name, (torch.nn.Module,), {"__init__": refuse, "__module__": wrappers.__name__}))
