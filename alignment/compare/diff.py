@@ -10,7 +10,7 @@ from alignment.compare.coverage import parameter_gaps, row_gaps, scalar_notes, s
 from alignment.compare.judge import judge, side_names
 from alignment.compare.limits import limit_between, precision_of, shared_precision
 from alignment.compare.long_series import shorten
-from alignment.compare.parameters import why_absent
+from alignment.compare.parameters import proven_absent
 from alignment.compare.policy import BitWaiver, Policy
 from alignment.compare.scalar_drift import judge_allowing_drift
 from alignment.compare.step_size import hidden_settings
@@ -86,7 +86,8 @@ def _doubts(a: Dump, b: Dump, rows: Sequence[Row], names: Names, limit: float | 
         yield f"{a.path} and {b.path} have no tensor in common: {_holds(a, names[0])}; {_holds(b, names[1])}"
         return
     for dump, rest, name in ((a, b, names[0]), (b, a, names[1])):
-        if alone := [key for key in dump.tensors if key not in rest.tensors and not why_absent(key, dump, rest)]:
+        proven = proven_absent(dump, rest)
+        if alone := [key for key in dump.tensors if key not in rest.tensors and key not in proven]:
             yield f"only {name} ({dump.path}) has {_describe_missing(alone, dump, rest)}"
     if undecided := [row for row in rows if row.status == "undecided"]:
         first = undecided[0]

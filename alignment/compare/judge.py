@@ -5,7 +5,7 @@ from __future__ import annotations
 from alignment.compare.cancellation import excuse_zero_gradients
 from alignment.compare.limits import Limit, limit_between, shared_precision
 from alignment.compare.loose_biases import excuse_loose_biases
-from alignment.compare.parameters import why_absent
+from alignment.compare.parameters import proven_absent
 from alignment.compare.updates import Updates, as_held_by
 from alignment.compare.values import Names, Pair, both, distances, failed, judge_values, one_algorithm
 from alignment.dump.dtypes import is_float
@@ -28,14 +28,12 @@ def judge(reference: Dump, other: Dump, limit: Limit | None = None) -> list[Row]
     rows |= {row.key: row for row in excuse_loose_biases(reference, other, rows, names)}
     _judge_copies((reference, other), pairs, rows, limit, names)
     check_digests(*(tensor for a, b in pairs if _may_be_corrupted(rows[a.key], a, b) for tensor in (a, b)))
-    return [rows.get(key) or _missing(key, (reference, other), names) for key in _merged_keys(reference, other)]
-
-
-def _missing(key: Key, dumps: tuple[Dump, Dump], names: Names) -> Row:
-    holder = int(key not in dumps[0].tensors)
-    return Row(
-        key, "missing", problem=why_absent(key, dumps[holder], dumps[1 - holder]), detail=f"only on {names[holder]}"
-    )
+    absent = proven_absent(reference, other) | proven_absent(other, reference)
+    return [
+        rows.get(key)
+        or Row(key, "missing", problem=absent.get(key, ""), detail=f"only on {names[key not in reference.tensors]}")
+        for key in _merged_keys(reference, other)
+    ]
 
 
 def side_names(reference: Dump, other: Dump) -> Names:

@@ -2,25 +2,44 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 
 from alignment.dump.keys import PARAMETER_KINDS, Key
 from alignment.dump.model import Dump
 
 UNPAIRED, FROZEN = "unpaired", "frozen"
+ONE_RANKS = re.compile(r"rank\d+\.")  # starts the names of a dump that keeps each rank's pieces apart
 
 
 def with_role(dump: Dump, *roles: str) -> list[str]:
     return [name for name, about in dump.parameters.items() if about.get("role") in roles]
 
 
-def why_absent(key: Key, holder: Dump, lacking: Dump) -> str:
-    """The problem of a row whose tensor only `holder` has; empty where it may just not have been captured."""
-    if key.kind not in PARAMETER_KINDS or key.name not in holder.parameters or not lacking.parameters:
-        return ""
-    if key.name not in lacking.parameters:
-        return UNPAIRED
-    return FROZEN if key.kind == "grad" and lacking.parameters[key.name].get("role") in ("frozen", "buffer") else ""
+def proven_absent(holder: Dump, lacking: Dump) -> dict[Key, str]:
+    """The problem of each tensor that only `holder` has, unless it may just not have been captured or paired."""
+    if not holder.parameters.keys() & lacking.parameters.keys():
+        return {}
+    problems = dict.fromkeys(frozen_modules(holder, lacking), FROZEN)
+    if _are_paired(holder, lacking):
+        problems |= dict.fromkeys(lacked_modules(holder, lacking), UNPAIRED)
+    return {
+        key: problem
+        for key in (holder.tensors if problems else ())
+        if (problem := problems.get(key.name)) and key not in lacking.tensors
+        if key.kind == "grad" or (problem == UNPAIRED and key.kind in PARAMETER_KINDS)
+    }
+
+
+def _are_paired(a: Dump, b: Dump) -> bool:
+    """Whether a name that is left over has no partner. Two of them may be one parameter, unless values say no."""
+    left = [{name for name in x.parameters if name not in y.parameters} for x, y in ((a, b), (b, a))]
+    if any(ONE_RANKS.match(name) for names in left for name in names):
+        return False  # some of the ranks were not captured
+    weights = (
+        {key.name for key, each in d.tensors.items() if key.kind == "weight" and each.has_values} for d in (a, b)
+    )
+    return not all(left) or all(names & seen for names, seen in zip(left, weights, strict=True))
 
 
 def modules_of(names: Iterable[str], others: Collection[str]) -> dict[str, str]:

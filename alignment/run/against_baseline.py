@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from alignment.case.load import case_argument
 from alignment.case.plan import Plan
 from alignment.compare.judge import judge
 from alignment.compare.limits import LIFTED_LIMIT
+from alignment.compare.parameters import ONE_RANKS
 from alignment.dump.keys import PHASE_OF_KIND, PHASES, SUMMARY_KINDS
 from alignment.dump.model import Dump
 from alignment.dump.reader import open_dump
@@ -25,7 +25,6 @@ from alignment.errors import AlignError
 from alignment.result import Check, Finding, Row
 
 BASELINE = "matches_baseline"
-_ONE_RANKS = re.compile(r"rank\d+\.")
 
 
 @dataclass
@@ -142,9 +141,7 @@ def _gaps(name: str, drift: Drift) -> Iterator[str]:
 
 
 def _require_same_form(lines: Lines, dump: Dump, path: Path) -> None:
-    if any(_ONE_RANKS.match(slot.name) for slot in lines) and not any(
-        _ONE_RANKS.match(key.name) for key in dump.tensors
-    ):
+    if any(ONE_RANKS.match(slot.name) for slot in lines) and not any(ONE_RANKS.match(key.name) for key in dump.tensors):
         raise AlignError(
             f"the baseline {path} is stale: it keeps each rank's pieces apart, and captures now merge them"
         )

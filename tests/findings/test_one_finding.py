@@ -1,6 +1,13 @@
 """A difference between two trainers is one finding, whatever follows from it, and hides no other."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
+
+from alignment.compare.parameters import proven_absent
+from alignment.dump.keys import Key
+from alignment.dump.model import Dump, Tensor
 
 EMBED, ROUTER = "model.embed", "model.layers.1.gate"
 MEANS, AVERAGING = {"by_tokens": False}, {"name": "loss", "cause": "averaging"}
@@ -61,6 +68,26 @@ def test_what_every_layer_lacks_is_one_finding(compare):
 def test_a_missing_layer_hides_no_fault_in_another_module(sides):
     result = sides({"lacks": "model.layers.2"}, times(1.5, "output", EMBED)).run()
     assert named(result) == [("load", "model.layers.2", "absent"), ("forward", EMBED, "factor")]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "values", "proven"),
+    [
+        (["a", "b"], ["a"], False, True),
+        (["a", "b"], ["a", "c"], True, True),
+        (["a", "b"], ["a", "c"], False, False),
+        (["b"], ["c"], True, False),
+        (["rank0.a", "rank1.b"], ["rank0.a"], True, False),
+    ],
+)
+def test_names_that_could_not_be_paired_prove_no_missing_parameter(ours, theirs, values, proven):
+    def dump(names):
+        tensors = {(key := Key(1, None, "weight", name)): Tensor.of(key, np.ones(2)) for name in names}
+        for tensor in () if values else tensors.values():
+            tensor.pieces[0].storage = None
+        return Dump(Path(), tensors, parameters={name: {"role": "trained"} for name in names})
+
+    assert bool(proven_absent(dump(ours), dump(theirs))) == proven
 
 
 def test_nothing_covers_a_missing_layer(sides):
