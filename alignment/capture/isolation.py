@@ -12,6 +12,7 @@ from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor
 from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
+from alignment.files import read_json_object
 from alignment.pairing.filling import fill
 from alignment.pairing.scaling import has_token_losses
 from alignment.pairing.sites import Layout
@@ -26,8 +27,9 @@ def open_reference(path: Path) -> Dump:
 
 
 class Reference:
-    def __init__(self, dump: Dump, not_isolated: Iterable[tuple[str, str]] = ()) -> None:
-        self.dump, self._not_isolated = dump, set(not_isolated)
+    def __init__(self, dump: Dump, one_sided: str = "") -> None:
+        self.dump = dump
+        self._left_alone = set(map(tuple, read_json_object(Path(one_sided))["taps"])) if one_sided else set()
         self.used = False
         self.has_token_losses = has_token_losses(dump)
 
@@ -41,7 +43,7 @@ class Reference:
         Returns False, and leaves the run to its own result, where the reference has nothing usable: no such tensor,
         another shape, or a NaN that would only spread.
         """
-        tensor = None if key[2:] in self._not_isolated else self.dump.tensors.get(key)
+        tensor = None if key[2:] in self._left_alone else self.dump.tensors.get(key)
         if tensor is None or not tensor.has_values or (is_float(tensor.dtype) and tensor.finite is False):
             return False
         found = fill(native, layout, tensor)

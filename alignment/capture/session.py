@@ -56,7 +56,7 @@ class Session:
     def _open(self) -> Recorder:
         options, stack = self.options, self.stack
         ranks = options.ranks or range(stack.world_size)
-        reference = Reference(open_reference(Path(options.isolate)), options.not_isolated) if options.isolate else None
+        reference = Reference(open_reference(Path(options.isolate)), options.one_sided) if options.isolate else None
         place = {"rank": ranks.index(stack.rank), "world_size": len(ranks), "stage": stack.stage}
         writer = DumpWriter(
             Path(options.out), **place, run=options.run, digests_only=options.digests_only, sketch=options.sketch

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Sequence
+from pathlib import Path
 
 from alignment.dump.model import Dump
+from alignment.files import write_atomic
 from alignment.pairing.dumps import pair_dumps
 from alignment.pairing.renaming import rename
 
@@ -16,6 +19,10 @@ class Paired:
         self._reference = free[-2]
         self.free = [dump for pair in zip(free[::2], free[1::2], strict=True) for dump in pair_dumps(*pair)]
         self._one_sided = {key[2:] for dump in self.free[-2:] for key in dump.unpaired}
+
+    def write_one_sided(self, path: Path) -> None:
+        """A side that took the reference's tensor where the other cannot would compute from other inputs."""
+        write_atomic(path, json.dumps({"taps": sorted(self._one_sided)}))
 
     def later(self, dump: Dump, *, own_names: bool) -> Dump:
         """A further run. An isolated one has taken the reference's names already."""

@@ -34,8 +34,10 @@ def reusable(job: Job, side: PreparedSide) -> bool:
 
 
 def reuse_key(job: Job, side: PreparedSide, inputs: str) -> str:
-    reference = job.isolate and digest_of_files(sorted(Path(job.isolate).glob("rank*.index.jsonl")))
-    placeless = dataclasses.replace(job, run="", checkpoint="", batches="", out="", isolate=reference)
+    reference = job.isolate and digest_of_files(
+        [*sorted(Path(job.isolate).glob("rank*.index.jsonl")), Path(job.one_sided)]
+    )
+    placeless = dataclasses.replace(job, run="", checkpoint="", batches="", out="", one_sided="", isolate=reference)
     inherited = {name: value for name, value in os.environ.items() if not _VOLATILE.fullmatch(name)}
     # Not the recorded values: in those, any two that look secret are alike.
     settings = side.environment.relevant().items()

@@ -40,6 +40,7 @@ from alignment.spec.job import Job
 # gradient, Adam's moments and the copies made while stepping.
 _BYTES_A_RANK = 1 << 30
 _BYTES_A_PARAMETER = 64
+_ONE_SIDED = "one_sided.json"
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class Runner:
                     dumps, [name for name in self.plan.source.tensors() if name not in self.skipped]
                 )
             self._paired = Paired(dumps)
+            self._paired.write_one_sided(self.directory / INPUTS / _ONE_SIDED)
             return self._paired.free
         first = next(iter(self.plan.sides))
         return [
@@ -137,7 +139,7 @@ class Runner:
             recipe=dataclasses.replace(job.recipe, steps=steps, pad_multiple=padding),
             last_step=steps,
             isolate=str(request.against.path) if request.against else None,
-            not_isolated=tuple(sorted({key[2:] for key in request.against.unpaired})) if request.against else (),
+            one_sided=str(self.directory / INPUTS / _ONE_SIDED) if request.against else "",
             reweigh=request.reweigh,
             keep_bits=job.keep_bits and (request.fresh or not request.label),
         )

@@ -54,8 +54,7 @@ class CaptureOptions(Selection):
     checkpoint: str = ""  # a folder of weights, against which parameters are placed
     batches: str = ""  # a case's .npz, which says where padding begins when the model is not told
     isolate: str | None = None  # the dump whose tensors each tap passes on
-    # The kinds and names of taps that only the reference has. Both sides' noise must build up over the same stretch.
-    not_isolated: tuple[tuple[str, str], ...] = ()
+    one_sided: str = ""  # a file that lists the taps which only one side has, and which isolation leaves alone
     reweigh: tuple[tuple[int, int, float], ...] = ()  # a step, a microbatch, and a factor for its share in isolation
     keep_bits: bool = True  # whether to leave out a tap that would change the order of a sum
 

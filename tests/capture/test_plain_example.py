@@ -26,8 +26,9 @@ def run(cli, pythons, tmp_path):
     return call
 
 
-def test_they_align_and_show_says_what_was_paired(run, cli, tmp_path):
-    done = run()
+def test_they_align_lifted_and_within_their_noise_and_show_says_what_was_paired(run, cli, tmp_path):
+    done = run("precision=float32")
+    assert any("noise against a lifted run" in note for note in done.json["notes"])
     assert done.status == 0, done.json["error"] or done.json["findings"]
     assert "by value, split" in cli("show", tmp_path / "run" / "paddle").out
 
