@@ -21,11 +21,9 @@ def plan(*overrides, case="glm52"):
     return make_plan(load_case(case, overrides))
 
 
-@pytest.mark.parametrize(
-    "path", [p for p in case_files(locations.bundled() / "configs") if p.stem != "smollm2"], ids=lambda p: p.stem
-)
+@pytest.mark.parametrize("path", case_files(locations.bundled() / "configs"), ids=lambda p: p.stem)
 def test_bundled_cases_keep_their_naming_rule(path):
-    case = plan(case=path).case
+    case = load_case(path).case
     assert list(case.sides) == ["torch", "paddle"]
     assert case.precision == {"fp32": "float32", "bf16": "bfloat16"}.get(path.stem.rpartition("_")[2], "lifted")
 
