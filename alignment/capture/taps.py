@@ -54,6 +54,7 @@ class Taps:
         self.left_to_roles: set[tuple[str, str]] = set()  # (kind, native)
         self.result_taps: dict[str, Callable[[Scope, Any], Any]] = {}  # by native; each gets the module's whole result
         self.routers: dict[str, Router] = {}  # by the native names of the gate and of its block
+        self.keeps_pairs: dict[str, bool] = {}  # by RoPE tap: whether its result has pairs side by side
         self.modules = dict(self._chosen())
 
     def _chosen(self) -> Iterator[tuple[str, Any]]:

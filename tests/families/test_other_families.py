@@ -22,3 +22,8 @@ def test_a_library_that_cannot_build_the_model_is_named_with_its_reason(run):
     done = run("model={tiny: minimax_m2}")
     assert done.status == 2
     assert "PaddleFormers cannot build minimax_m2: it has this model only through PaddleFleet" in done.json["error"]
+
+
+def test_the_order_of_rotated_channels_is_no_difference(run):
+    done = run("model={tiny: deepseek_v2}", "sides.paddle.backend=transformers")
+    assert (done.status, done.json["findings"]) == (0, [])

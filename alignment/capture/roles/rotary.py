@@ -7,6 +7,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ from alignment.capture import current
 from alignment.capture.recorder import View
 from alignment.capture.taps import Scope, Taps
 from alignment.dump.dtypes import is_float
+from alignment.pairing.scaling import factor_between
 from alignment.pairing.sites import Layout, Site
 from alignment.patches.registry import wrap
 
 _FUNCTION = re.compile(r"rotary|(^|_)rope($|_)")
 _KEY_ARGUMENT = re.compile(r"x?k|key\w*")
+_ROUNDING = 0.02  # of a rotation in bfloat16
 _FOLLOWED = "_followed_by_align"
 
 
@@ -63,6 +66,7 @@ def _rotate(count: int, original: Callable[..., Any], *args: Any, **kwargs: Any)
     for number, (tensor, site) in enumerate(zip(given, sites, strict=True)):
         if site and number < len(rotated) and getattr(rotated[number], "shape", None) == tensor.shape:
             taps.adapter.leave(tensor, rotated[number])
+            site = _in_halves(taps, site, tensor, rotated[number])
             rotated[number] = _tap(taps, "output", rotated[number], site, views[number])
     return tuple(rotated) if isinstance(result, tuple | list) else rotated[0]
 
@@ -105,6 +109,35 @@ def _as_one_head(taps: Taps, scope: Scope, tensor: Any, site: Site | None) -> di
         "view": View(lambda copies: copies.take([0], axis), lambda one: one.repeat(shape[axis], axis)),
         "gradient_view": View(lambda parts: parts.sum(axis, keepdims=True), lambda total: np.pad(total, others)),
     }
+
+
+def _in_halves(taps: Taps, site: Site, before: Any, after: Any) -> Site:
+    """Some stacks leave the two channels of a rotated pair side by side, and others part them. The dump parts them."""
+    if not taps.recorder.active:
+        return site
+    if site.name not in taps.keeps_pairs:
+        taps.keeps_pairs[site.name] = _keeps_pairs(*map(taps.recorder.values, (before, after)))
+    if not taps.keeps_pairs[site.name]:
+        return site
+    layout, gradient = (
+        each and replace(each, select=functools.partial(_parted, each.select))
+        for each in (site.layout, site.grad_layout)
+    )
+    return replace(site, layout=layout or site.layout, grad_layout=gradient)
+
+
+def _keeps_pairs(before: np.ndarray, after: np.ndarray) -> bool:
+    """A rotation keeps the length of each pair, but for one common factor. If nothing turned, nothing shows."""
+    if before.shape[-1] % 2 or np.array_equal(before, after):
+        return False
+    old, new = (np.hypot(each[..., 0::2], each[..., 1::2], dtype=np.float64) for each in (before, after))
+    factor = factor_between(new, old)
+    return bool(factor and np.abs(new - factor * old).max() <= _ROUNDING * new.max())
+
+
+def _parted(select: Callable[[np.ndarray], np.ndarray], array: np.ndarray) -> np.ndarray:
+    moved = select(array)
+    return moved.reshape(*moved.shape[:-1], -1, 2).swapaxes(-1, -2).reshape(moved.shape)
 
 
 def _tap(taps: Taps, kind: str, tensor: Any, site: Site | None, views: dict[str, View]) -> Any:
