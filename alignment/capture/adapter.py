@@ -22,6 +22,9 @@ class Adapter(Protocol):
 
     def strides(self, tensor: Any) -> tuple[int, ...]: ...
 
+    def widen(self, value: Any) -> Any:
+        """A float32 tensor as float64, and anything else as it is."""
+
     def needs_gradient(self, tensor: Any) -> bool: ...
 
     def export(self, tensor: Any) -> tuple[np.ndarray, str]:

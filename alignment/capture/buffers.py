@@ -23,7 +23,7 @@ class UnrecordedBuffers:
 
     def _digests(self) -> dict[str, bytes | None]:
         digests: dict[str, bytes | None] = {}
-        for name, buffer in self._stack.model.named_buffers():
+        for name, buffer in (*self._stack.model.named_buffers(), *self._stack.statistics().items()):
             if name not in self._recorded and buffer.is_floating_point():
                 try:
                     digests[name] = hashlib.sha256(self._stack.adapter.export(buffer)[0].tobytes()).digest()

@@ -103,7 +103,7 @@ class Search:
                 raise AlignError(f"rank {max(options.ranks)} was asked for, but there are only {stack.world_size}")
             elif options.ranks and stack.rank not in options.ranks:
                 if options.lift:  # a rank that is left out still has to compute like the others
-                    stack.adapter.lift_model(stack.model)
+                    stack.lift()
                 self.over = True
             else:
                 self._session = begin(options, stack)

@@ -12,6 +12,7 @@ from alignment.dump.model import Dump, Tensor
 from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
 from alignment.files import read_json_object
+from alignment.pairing.experts import Experts
 from alignment.pairing.filling import fill
 from alignment.pairing.scaling import has_token_losses
 from alignment.pairing.sites import Layout
@@ -29,6 +30,7 @@ class Reference:
     def __init__(self, dump: Dump, one_sided: str = "") -> None:
         self.dump = dump
         self._left_alone = set(map(tuple, read_json_object(Path(one_sided))["taps"])) if one_sided else set()
+        self._experts = Experts(dump)
         self.used = False
         self.has_token_losses = has_token_losses(dump)
 
@@ -42,7 +44,9 @@ class Reference:
         Returns False, and leaves the run to its own result, where the reference has nothing usable: no such tensor,
         another shape, or a NaN that would only spread.
         """
-        tensor = None if key[2:] in self._left_alone else self.dump.tensors.get(key)
+        if self._experts.wants(key):
+            self._experts.see(key, np.asarray(layout.select(native)))
+        tensor = None if key[2:] in self._left_alone or self._experts.holds(*key[2:]) else self.dump.tensors.get(key)
         if tensor is None or not tensor.has_values or (is_float(tensor.dtype) and tensor.finite is False):
             return False
         found = fill(native, layout, tensor)

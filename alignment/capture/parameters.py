@@ -56,16 +56,17 @@ class Names:
         return Held(native, stack.adapter.dtype(tensor), shape, read, sites, by_user, stored is not None)
 
 
-def _tensors(model: Any) -> Iterator[tuple[str, Any, bool]]:
+def _tensors(stack: Stack) -> Iterator[tuple[str, Any, bool]]:
     """Every parameter, and the buffers that routers keep their biases in."""
-    yield from ((native, tensor, False) for native, tensor in model.named_parameters())
+    model, statistics = stack.model, stack.statistics()
+    yield from ((native, tensor, False) for native, tensor in model.named_parameters() if native not in statistics)
     for native, buffer in model.named_buffers():
         if native.endswith("_bias") and buffer.ndim == 1 and buffer.is_floating_point():
             yield native, buffer, True
 
 
 def find_parameters(names: Names, recorder: Recorder) -> list[Parameter]:
-    found = list(_tensors(names.stack.model))
+    found = list(_tensors(names.stack))
     held = [names.held(native, tensor, recorder) for native, tensor, _ in found]
     natives: dict[str, str] = {}
     for each in held:

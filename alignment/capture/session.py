@@ -12,6 +12,7 @@ from typing import Any
 from alignment.capture.adapter import Call
 from alignment.capture.batch import fields_of, record_batch
 from alignment.capture.buffers import UnrecordedBuffers, note_about
+from alignment.capture.float_data import wide_data
 from alignment.capture.isolation import Reference, open_reference
 from alignment.capture.objective import Objective
 from alignment.capture.parameters import Names, Parameter, find_parameters
@@ -99,7 +100,7 @@ class Session:
         if usual in _NARROW:
             name = next(name for name, dtype in dtypes.items() if dtype == usual)
             raise AlignError(f"lifting needs a float32 recipe, but {name} is {usual}; turn bf16 and fp16 off")
-        if missed := stack.adapter.lift_model(stack.model):
+        if missed := stack.lift():
             more = f" and {len(missed) - 1:,} more" if len(missed) > 1 else ""
             self.note(f"the lift missed a constant, which keeps its float32 rounding: {missed[0]}{more}")
 
@@ -107,6 +108,8 @@ class Session:
         self, taps: Taps, parameters: list[Parameter], original: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         recorder = self.recorder
+        if self.options.lift and not self.stack.is_library:
+            args, kwargs = wide_data(recorder.adapter.widen, (args, kwargs))
         if self.done or self.in_forward or recorder.recomputing:
             return original(*args, **kwargs)
         training, paused = taps.stack.is_training(), recorder.paused
@@ -208,7 +211,7 @@ class Session:
         if (reference := self.recorder.reference) and reference.dump.info.get("resumed_after", taken) != taken:
             raise AlignError(f"{self.options.isolate}: began at another step than this run, so it cannot isolate it")
         own = {id(self.stack.master(each.tensor, optimizer)) for each in self.parameters}
-        own |= {id(each.tensor) for each in self.parameters}
+        own |= {id(each.tensor) for each in self.parameters} | set(map(id, self.stack.statistics().values()))
         if others := sum(id(tensor) not in own for tensor in self.stack.optimized(optimizer)):
             self.note(f"the optimizer also updates {others} tensors outside the model, which were left out")
 

@@ -61,6 +61,14 @@ class Stack(abc.ABC):
     def attach(self, session: Session, taps: Taps) -> None:  # noqa: B027  (most stacks need nothing)
         """Add what only this stack has. Called after all other taps are in place."""
 
+    def lift(self) -> list[str]:
+        """Returns the constants that keep their float32 rounding."""
+        return self.adapter.lift_model(self.model)
+
+    def statistics(self) -> Mapping[str, Any]:
+        """Running statistics that the framework lists among the parameters. They count as buffers."""
+        return {}
+
     def renumbered(self) -> Mapping[str, str]:
         """Names with the whole model's layer and expert numbers, for those that have this rank's own."""
         return {}

@@ -96,10 +96,15 @@ class Taps:
                 return scope.given
 
             args, kwargs = call
+            key = _MAIN if _MAIN in kwargs else first
+            main = args[0] if args else kwargs.get(key)
+            if not self.of_library and isinstance(main, self.adapter.tensor_type):
+                new = enter(main)  # in each place where it is given, since attention asks whether its query is its key
+                named = {name: new if each is main else each for name, each in kwargs.items()}
+                return tuple(new if each is main else each for each in args), named
             if args:
                 return self.with_main(enter, args), kwargs
-            key = _MAIN if _MAIN in kwargs else first
-            return args, (kwargs | {key: self.with_main(enter, kwargs[key])} if key in kwargs else kwargs)
+            return args, (kwargs | {key: self.with_main(enter, main)} if key in kwargs else kwargs)
 
         def after(result: Any) -> Any:
             while (scope := scopes.pop()).module is not module:  # a child raised, and its parent caught that

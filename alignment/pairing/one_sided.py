@@ -10,6 +10,7 @@ import numpy as np
 from alignment.dump.dtypes import is_float
 from alignment.dump.keys import PARAMETER_KINDS
 from alignment.dump.model import Dump, LeftOut, Tensor, slabs
+from alignment.pairing.experts import unlike_taps
 from alignment.pairing.renaming import ACTIVATIONS, FORWARD_OF
 from alignment.pairing.words import ancestors
 
@@ -23,6 +24,14 @@ def set_aside(a: Dump, b: Dump) -> tuple[Dump, Dump]:
     if ours == theirs or not (trained or any(kind in ACTIVATIONS for kind, _ in ours & theirs)):
         return a, b  # without those, too little would be left for a pass to mean anything
     return _without(a, b, _harmless(a, b, ours, theirs)), _without(b, a, _harmless(b, a, theirs, ours))
+
+
+def set_experts_aside(a: Dump, b: Dump) -> tuple[Dump, Dump]:
+    """Only where the parameters' gradients are there to speak for them."""
+    if not all(any(key.kind == "grad" for key in dump.tensors) for dump in (a, b)):
+        return a, b
+    taps, which = unlike_taps(a, b), "of {}'s experts, which get their tokens in another order or number"
+    return _without(a, b, taps, which), _without(b, a, taps, which)
 
 
 def _modules(dump: Dump, taps: set[Tap]) -> set[str]:
@@ -48,15 +57,15 @@ def _harmless(holder: Dump, lacking: Dump, ours: set[Tap], theirs: set[Tap]) -> 
     return {tap for tap in ours - theirs if is_harmless(*tap)}
 
 
-def _without(dump: Dump, other: Dump, taps: set[Tap]) -> Dump:
-    if not taps:
+def _without(dump: Dump, other: Dump, taps: set[Tap], which: str = "that only {} has") -> Dump:
+    aside = {key: tensor for key, tensor in dump.tensors.items() if key[2:] in taps} if taps else {}
+    if not aside:
         return dump
-    aside = {key: tensor for key, tensor in dump.tensors.items() if key[2:] in taps}
     side = side_name(dump, other)
     names = list(dict.fromkeys(key.name for key in aside))
     more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
     counted = f"{len(aside):,} tensor{'s' * (len(aside) > 1)}"
-    listed = LeftOut(f"{counted} that only {side} has: {', '.join(names[:_NAMED])}{more}", False)
+    listed = LeftOut(f"{counted} {which.format(side)}: {', '.join(names[:_NAMED])}{more}", False)
     return replace(
         dump,
         tensors={key: tensor for key, tensor in dump.tensors.items() if key not in aside},

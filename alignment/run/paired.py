@@ -19,6 +19,20 @@ class Paired:
         self._reference = free[-2]
         self.free = [dump for pair in zip(free[::2], free[1::2], strict=True) for dump in pair_dumps(*pair)]
         self._one_sided = {key[2:] for dump in self.free[-2:] for key in dump.unpaired}
+        if len(free) > 2:
+            first, second = map(self._with_input_gradients, self.free[:2])
+            in_order = {key: first.tensors[key] for key in free[0].tensors if key in first.tensors}
+            self.free[:2] = dataclasses.replace(first, tensors=in_order | first.tensors), second
+
+    def _with_input_gradients(self, dump: Dump) -> Dump:
+        """A run that keeps its bits may lack some, which the same side's isolated runs then have."""
+        back = {
+            key: tensor
+            for key, tensor in dump.unpaired.items()
+            if key.kind == "input_grad" and key[2:] not in self._one_sided
+        }
+        aside = {key: tensor for key, tensor in dump.unpaired.items() if key not in back}
+        return dataclasses.replace(dump, tensors=dump.tensors | back, unpaired=aside) if back else dump
 
     def write_one_sided(self, path: Path) -> None:
         """A side that took the reference's tensor where the other cannot would compute from other inputs."""

@@ -60,6 +60,32 @@ print(hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in models
     assert plain.stdout.split()[-1] == captured.stdout.split()[-1]
 
 
+ATTENTION = """
+import numpy, torch
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.TransformerEncoderLayer(16, 2, 8, dropout=0.0))
+x, y = (torch.from_numpy(numpy.random.default_rng(0).standard_normal((6, 3, n), "float32")) for n in (4, 16))
+torch.nn.functional.mse_loss(model(x), y).backward()
+torch.optim.SGD(model.parameters()).step()
+print(model[0].weight.grad.numpy().tobytes().hex())
+"""
+
+
+def test_attention_that_is_given_one_tensor_thrice_keeps_its_bits(pythons, tmp_path):
+    command = [pythons["torch"], "-c", ATTENTION]
+    capturing = [sys.executable, "-m", "alignment", "capture", "--out", tmp_path / "dump", "--", *command]
+    plain, captured = (subprocess.check_output(each, text=True).split()[-1] for each in (command, capturing))
+    assert plain == captured
+
+
+def test_the_lift_takes_float32_data_and_starts_from_float32_weights(cli, pythons, tmp_path):
+    assert cli("capture", "--lift", "--out", tmp_path / "dump", "--", pythons["torch"], "-c", ATTENTION).status == 0
+    tensors = open_dump(tmp_path / "dump").tensors
+    first, updated = (tensors[Key(1, None, kind, "0.weight")].read() for kind in ("weight", "updated"))
+    assert (first == first.astype("float32")).all()
+    assert (updated != updated.astype("float32")).any()
+
+
 def test_a_stack_is_added_in_one_file(pythons, tmp_path):
     """The stack of docs/architecture.md, for a library that keeps its gradients to itself."""
     shutil.copytree(Path(alignment.__file__).parent, tmp_path / "alignment")

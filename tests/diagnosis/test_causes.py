@@ -232,6 +232,13 @@ def test_gradients_of_some_experts_only(lifted):
     assert lifted.cause("layers.1.experts").text.endswith("3 times torch; only in experts 2 to 3 of 4")
 
 
+def test_one_member_of_a_list_says_nothing_of_the_others(lifted):
+    for member in (0, 2):
+        a = lifted.normal(8, 8)
+        lifted.add("grad", f"layers.1.mlp.{member}.weight", a, a * 3)
+    assert lifted.cause("layers.1.mlp.0").text.endswith("3 times torch")
+
+
 def test_a_term_that_was_left_out(scene):
     shared = scene.add("output", "m.shared", scene.normal(2, 24, 16))
     routed = scene.add("output", "m.routed", scene.normal(2, 24, 16))

@@ -212,6 +212,18 @@ def check_the_lift_widens_float32_and_nothing_else():
     assert [x.astype(name).dtype for name in ("bfloat16", "float16")] == [paddle.bfloat16, paddle.float16]
 
 
+def check_the_lift_keeps_all_of_a_norms_epsilon_and_widens_targets():
+    lift()
+    x, nn = np.random.default_rng(0).normal(size=(3, 2, 5)) / 100, paddle.nn
+    norms = {2: nn.LayerNorm(5), (1, 2): nn.GroupNorm(1, 2), (2,): nn.InstanceNorm1D(2), (0, 2): nn.BatchNorm1D(2)}
+    for axes, norm in norms.items():
+        lift_model(norm)
+        due = (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
+        assert np.allclose(norm(paddle.to_tensor(x)).numpy(), due, rtol=0, atol=1e-13), norm
+    loss = nn.MSELoss()(paddle.to_tensor(x), paddle.to_tensor(np.zeros_like(x, np.float32)))
+    assert np.isclose(float(loss), np.square(x).mean(), rtol=1e-14, atol=0)
+
+
 def failure_of(check):
     try:
         check()

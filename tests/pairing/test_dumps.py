@@ -271,3 +271,29 @@ def test_show_pairs_a_side_folder_with_the_other_side_of_its_run(write, cli, tmp
     assert shown["against"].endswith("one")
     assert shown["pairs"]["parameters"][0]["paired_with"] == ["fc.weight"]
     assert shown["tensors"]
+
+
+def with_experts(rows, name="experts", scale=1):
+    tokens, tensors = np.random.default_rng(0).standard_normal((6, 4)), run()
+    for number, taken in enumerate(rows):
+        tensors |= step_of({f"{name}.{number}.weight": np.random.default_rng(number).standard_normal((3, 4, 4))})
+        tensors[Key(1, None, "grad", f"{name}.{number}.weight")] *= scale
+        if taken is not None:
+            tensors |= {Key(1, 0, kind, f"{name}.{number}"): tokens[taken] for kind in ("input", "output")}
+    return tensors
+
+
+@pytest.mark.parametrize("rows", [[[2, 0, 1], None], [list(range(6))] * 2, [[0, 1, 2], []]])
+def test_experts_may_get_their_tokens_in_any_order_and_number(write, rows):
+    a = write(with_experts([[0, 1, 2], None]))
+    for result in both_ways(a, write(with_experts(rows))):
+        assert result.passed
+        assert "experts, which get their tokens in another order" in result.model_dump_json()
+    assert not any(result.passed for result in both_ways(a, write(with_experts(rows, scale=2))))
+
+
+def test_other_modules_may_not_and_nor_may_an_expert_change_them(write):
+    assert not diff_dumps(*(write(with_experts([rows], "layers")) for rows in ([0, 1, 2], [2, 0, 1]))).passed
+    changed = with_experts([[0, 1, 2]])
+    changed[Key(1, 0, "output", "experts.0")] *= 2
+    assert diff_dumps(write(with_experts([[0, 1, 2]])), write(changed)).findings[0].name == "experts.0"

@@ -13,7 +13,7 @@ import paddle
 from alignment.capture.adapter import Call, Transform
 from alignment.capture.device_digest import Digest, Integers, mixed_digest
 from alignment.capture.frameworks.paddle_arrays import PaddleArrays
-from alignment.capture.frameworks.paddle_lift import lift_model
+from alignment.capture.frameworks.paddle_lift import lift_model, widen
 from alignment.dump.sketch.arrays import NUMPY, Arrays
 from alignment.patches.registry import wrap
 
@@ -68,6 +68,7 @@ class PaddleAdapter:
 
     tensor_type, all_input_gradients = paddle.Tensor, True
     dtype, lift_model, follow_top_k = staticmethod(dtype_name), staticmethod(lift_model), staticmethod(_follow_top_k)
+    widen = staticmethod(widen)
 
     def strides(self, tensor: paddle.Tensor) -> tuple[int, ...]:
         return tuple(tensor.get_strides())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from alignment.capture.float_data import LOSSES, with_wide_data
 from alignment.patches.registry import patch, wrap
 
 # Paddle has no hook on its dispatcher, so each function that takes a dtype is listed. `Tensor.view` is left out
@@ -21,6 +23,7 @@ _TAKE_A_DTYPE = (
     (paddle.nn.Layer, "astype create_parameter to"),
     (paddle.nn.functional, "log_softmax softmax"),
 )
+_EPSILON_AT = {"layer_norm": 3, "instance_norm": 3, "batch_norm": 7}  # among a kernel's arguments
 _ROUNDED = 1e-3  # a float32 table of sines is this far off at a position of some thousands
 
 _arguments: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}  # by the id of the layer that they built
@@ -39,6 +42,20 @@ def _call_widened(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     return original(*map(_widened, args), **{name: _widened(value) for name, value in kwargs.items()})
 
 
+def widen(value: Any) -> Any:
+    return value.astype("float64") if isinstance(value, paddle.Tensor) and value.dtype == paddle.float32 else value
+
+
+def _with_whole_epsilon(name: str, kernel: Callable[..., Any], *args: Any) -> Any:
+    """These kernels round epsilon to float32. Scaling the input by c is the same as dividing epsilon by c squared."""
+    x, epsilon = args[0], args[_EPSILON_AT[name]]
+    by_running_statistics = name == "batch_norm" and (args[5] or args[9])
+    if x.dtype != paddle.float64 or by_running_statistics or not np.float32(epsilon) > 0:
+        return kernel(*args)
+    factor = np.sqrt(float(np.float32(epsilon)) / epsilon)
+    return kernel(x * paddle.to_tensor(factor, "float64", x.place), *args[1:])
+
+
 @patch
 def lift() -> None:
     """Lasts as long as the process. Requests for narrower types, such as bfloat16, stay as they are."""
@@ -47,6 +64,10 @@ def lift() -> None:
         for name in names.split():
             wrap(owner, name)(_call_widened)
     paddle.Tensor.float = paddle.Tensor.double
+    for name in _EPSILON_AT:
+        wrap(paddle._C_ops, name)(functools.partial(_with_whole_epsilon, name))
+    for name in LOSSES:
+        wrap(paddle.nn.functional, name)(functools.partial(with_wide_data, widen))
 
     # An optimizer keeps its rate in the dtype that the weights had when it was made, which may be before the lift.
     @wrap(paddle.optimizer.Optimizer, "_create_global_learning_rate")

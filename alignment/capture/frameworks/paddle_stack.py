@@ -31,6 +31,13 @@ class PaddleStack(Stack):
         self.rank, self.world_size = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
         self.stage = model._stage_id if isinstance(model, PipelineLayer) else 0
 
+    def statistics(self) -> Mapping[str, Any]:
+        return {
+            native: tensor
+            for native, tensor in self.model.named_parameters()
+            if native.rpartition(".")[2] in ("_mean", "_variance") and tensor.stop_gradient
+        }
+
     def renumbered(self) -> Mapping[str, str]:
         """A pipeline numbers its layers, and keeps a table for its parameters. Their modules' names follow from it."""
         if getattr(self.model, "_pp_to_single_mapping", {}) is None:

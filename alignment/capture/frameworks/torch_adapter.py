@@ -12,7 +12,7 @@ import torch
 from alignment.capture.adapter import Call, Transform
 from alignment.capture.device_digest import Digest, Integers, mixed_digest
 from alignment.capture.frameworks.torch_arrays import TorchArrays
-from alignment.capture.frameworks.torch_lift import lift_model
+from alignment.capture.frameworks.torch_lift import lift_model, widen
 from alignment.patches.registry import wrap
 
 _BITS = {"bfloat16": torch.uint16, "float8_e4m3fn": torch.uint8, "float8_e5m2": torch.uint8}
@@ -98,6 +98,7 @@ def _follow_top_k(listener: Callable[[Any, Any], Any]) -> None:
 class TorchAdapter:
     tensor_type, all_input_gradients = torch.Tensor, True
     dtype, lift_model, follow_top_k = staticmethod(dtype_name), staticmethod(lift_model), staticmethod(_follow_top_k)
+    widen = staticmethod(widen)
 
     def strides(self, tensor: torch.Tensor) -> tuple[int, ...]:
         return tensor.stride()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
+from alignment.capture.float_data import LOSSES, with_wide_data
 from alignment.patches.registry import patch, wrap
 
 # Their dtype says how to read existing bytes, not how to compute.
@@ -15,10 +18,15 @@ _REINTERPRETING = (torch.Tensor.view, torch.frombuffer)
 
 
 _missed: list[str] = []
+_loaded: set[int] = set()  # the ids of parameters that came from a state dict
 
 
 def _widened(value: Any) -> Any:
     return torch.float64 if value is torch.float32 else value
+
+
+def widen(value: Any) -> Any:
+    return value.double() if isinstance(value, torch.Tensor) and value.dtype is torch.float32 else value
 
 
 class _Lift(TorchFunctionMode):
@@ -45,12 +53,28 @@ def lift() -> None:
     torch.set_default_dtype(torch.float64)
     _Lift().__enter__()
     wrap(torch, "set_default_dtype")(lambda original, dtype: original(_widened(dtype)))  # loaders set it as they build
+    for name in LOSSES:
+        wrap(torch.nn.functional, name)(functools.partial(with_wide_data, widen))
+
+    @wrap(torch.nn.Module, "load_state_dict")
+    def load(original: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = original(module, *args, **kwargs)
+        _loaded.update(map(id, module.parameters()))
+        return result
 
     # `backward` is itself an operation, so the mode is off inside it: in custom gradients and recomputed layers.
     @wrap(torch.autograd, "_engine_run_backward")
     def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with _Lift():
             return original(*args, **kwargs)
+
+
+def round_first_weights(model: torch.nn.Module) -> None:
+    """A float32 recipe starts from float32 weights, as Paddle's lift does. A run that resumes keeps its digits."""
+    for parameter in model.parameters():
+        if parameter.dtype is torch.float64 and id(parameter) not in _loaded and not is_lazy(parameter):
+            with torch._C.DisableTorchFunction():
+                parameter.data.copy_(parameter.data.float())
 
 
 def lift_model(model: torch.nn.Module) -> list[str]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from alignment.capture.adapter import Adapter
+from alignment.capture.frameworks.torch_lift import round_first_weights
 from alignment.capture.stack import Stack
 
 _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO", "NVIDIA_TF32_OVERRIDE", "TORCH_COMPILE_DISABLE")
@@ -25,6 +26,11 @@ class TorchStack(Stack):
         super().__init__(root, model, adapter)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self.rank, self.world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+
+    def lift(self) -> list[str]:
+        if not self.is_library:
+            round_first_weights(self.model)
+        return super().lift()
 
     def is_transposed(self, native: str) -> bool | None:
         return False if isinstance(self.modules[native.rpartition(".")[0]], torch.nn.Linear) else None

@@ -175,7 +175,7 @@ def some_tokens(pair: Pair) -> Cause | None:
 def numbered_siblings(pair: Pair) -> str:
     """For parameters such as `experts.3.up.weight`: which numbers differ, if others agree."""
     match = re.fullmatch(r"(.*\.\d+\..*?(\w+))\.\d+(\..*)", pair.key.name)
-    if not match:
+    if not match or pair.evidence.module.startswith(f"{match[1]}."):  # the others are then no part of the evidence
         return ""
     pattern = re.compile(rf"{re.escape(match[1])}\.(\d+)\..*")
 
