@@ -48,8 +48,8 @@ class Adapter(Protocol):
         `shared` says that it is a module's input, which other code may use too. `leave` then has to follow.
         """
 
-    def leave(self, entered: Any, output: Any) -> None:
-        """The module that was given the intercepted tensor `entered` has returned `output`."""
+    def leave(self, entered: Any, output: Any, *others: Any) -> None:
+        """The module that was given the intercepted tensor `entered` has returned `output`, and `others` beside it."""
 
     def idle(self, tensor: Any) -> Any:
         """What a tap passes on while it records nothing."""

@@ -12,6 +12,7 @@ from typing import Any
 from alignment.capture.adapter import Call
 from alignment.capture.batch import fields_of, record_batch
 from alignment.capture.buffers import UnrecordedBuffers, note_about
+from alignment.capture.copies import marked
 from alignment.capture.float_data import wide_data
 from alignment.capture.isolation import Reference, open_reference
 from alignment.capture.objective import Objective
@@ -85,7 +86,7 @@ class Session:
         attach_taps(taps)
         # Not a hook, since Paddle's pipeline calls `forward` itself. Nor `setattr`, which PaddleFormers overrides.
         forward = functools.partial(self._forward, taps, parameters, stack.root.forward)
-        vars(stack.root)["forward"] = functools.update_wrapper(forward, stack.root.forward)
+        vars(stack.root)["forward"] = marked(functools.update_wrapper(forward, stack.root.forward))
         stack.attach(self, taps)
 
     def taps_of(self, module: Any) -> Taps:

@@ -46,6 +46,11 @@ def _of_part(select: Transform, part: Part, array: np.ndarray) -> np.ndarray:
     return part(moved, axis=moved.ndim - 1)
 
 
+def _starts_in_place(module: Any) -> bool:
+    first = next(iter(module.children()), None)
+    return getattr(module, "inplace", False) is True or (first is not None and _starts_in_place(first))
+
+
 class Taps:
     def __init__(self, session: Session, names: Names) -> None:
         self.session, self.recorder, self.names, self.stack = session, session.recorder, names, names.stack
@@ -64,7 +69,8 @@ class Taps:
             name = self.names.logical(native)
             apart = name == "model" or _WITHIN.search(native) or re.search(self.stack.untapped, native)
             holds = any(True for _ in module.parameters()) or name == "lm_head"
-            if not native or (self.of_library and (apart or not holds)):
+            is_scripted = type(module).__module__.startswith("torch.jit.")  # it takes no hooks
+            if not native or is_scripted or (self.of_library and (apart or not holds)):
                 continue
             other = natives.get(name)
             if other and not native.startswith(f"{other}.") and self._is_listed(name):
@@ -87,6 +93,8 @@ class Taps:
         first = next(iter(inspect.signature(type(module).forward.__get__(module)).parameters), _MAIN)
         on_input, on_output = (self._tap(kind, native, module, owner) for kind in ("input", "output"))
 
+        in_place = not self.of_library and _starts_in_place(module)
+
         def before(call: Call) -> Call:
             scopes.append(scope := Scope(native, name, module, bool(self.session.call_number("call", native))))
 
@@ -98,6 +106,9 @@ class Taps:
             args, kwargs = call
             key = _MAIN if _MAIN in kwargs else first
             main = args[0] if args else kwargs.get(key)
+            # The caller may count on a change in place, which a tap's tensor or a copy of a list would keep from it.
+            if not self.of_library and (type(main) is list or in_place):
+                return call
             if not self.of_library and isinstance(main, self.adapter.tensor_type):
                 new = enter(main)  # in each place where it is given, since attention asks whether its query is its key
                 named = {name: new if each is main else each for name, each in kwargs.items()}
@@ -112,7 +123,9 @@ class Taps:
 
             def leave(tensor: Any) -> Any:
                 if scope.is_tapped:
-                    self.adapter.leave(scope.given, tensor)
+                    rest = result[1:] if type(result) in (tuple, list) and not self.of_library else ()
+                    others = (each for each in rest if isinstance(each, self.adapter.tensor_type))
+                    self.adapter.leave(scope.given, tensor, *others)
                 return on_output(tensor)
 
             result = self.with_main(leave, result)
@@ -151,7 +164,8 @@ class Taps:
         sharded = self.stack.sharded_side(module) == kind
 
         def tap(tensor: Any) -> Any:
-            if self.of_library and not is_float(self.adapter.dtype(tensor)):
+            dtype = self.adapter.dtype(tensor)
+            if dtype.startswith("complex") or (self.of_library and not is_float(dtype)):
                 return tensor
             call = self.session.call_number(kind, native)
             if not self.recorder.active:

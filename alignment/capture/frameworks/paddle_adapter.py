@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 
 from alignment.capture.adapter import Call, Transform
+from alignment.capture.copies import leave_taps_behind, marked
 from alignment.capture.device_digest import Digest, Integers, mixed_digest
 from alignment.capture.frameworks.paddle_arrays import PaddleArrays
 from alignment.capture.frameworks.paddle_lift import lift_model, widen
@@ -97,7 +98,7 @@ class PaddleAdapter:
             return forward(tensor)
         return _Intercept.apply(tensor, forward, backward)
 
-    def leave(self, entered: paddle.Tensor, output: paddle.Tensor) -> None:
+    def leave(self, entered: paddle.Tensor, output: paddle.Tensor, *others: paddle.Tensor) -> None:
         pass
 
     def idle(self, tensor: paddle.Tensor) -> paddle.Tensor:
@@ -110,10 +111,11 @@ class PaddleAdapter:
         return False
 
     def hook(self, module: paddle.nn.Layer, before: Callable[[Call], Call] | None, after: Transform | None) -> None:
+        leave_taps_behind(paddle.nn.Layer)
         if before:
-            module.register_forward_pre_hook(lambda _, *call: before(call), prepend=True, with_kwargs=True)
+            module.register_forward_pre_hook(marked(lambda _, *call: before(call)), prepend=True, with_kwargs=True)
         if after:
-            module.register_forward_post_hook(lambda _, __, result: after(result))
+            module.register_forward_post_hook(marked(lambda _, __, result: after(result)))
 
     def modules(self, model: paddle.nn.Layer) -> dict[str, Any]:
         return dict(model.named_sublayers(include_self=True))
@@ -157,7 +159,7 @@ class WatchingAdapter(PaddleAdapter):
         tensor.register_hook(watch)
         return tensor
 
-    def leave(self, entered: paddle.Tensor, output: paddle.Tensor) -> None:
+    def leave(self, entered: paddle.Tensor, output: paddle.Tensor, *others: paddle.Tensor) -> None:
         if found := [at for at, (tensor, _) in enumerate(self._entered) if tensor is entered]:
             node = entered.grad_fn.node_ptr()
             self._entered.pop(found[-1])[1].append(_edges([output], node)[node])

@@ -17,7 +17,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptim
 from alignment.capture import current, follower
 from alignment.capture.frameworks.paddle_adapter import PaddleAdapter, WatchingAdapter, dtype_name
 from alignment.capture.frameworks.paddle_lift import remember_arguments
-from alignment.capture.frameworks.paddle_stack import PaddleStack, innermost
+from alignment.capture.frameworks.paddle_stack import PaddleStack, dense, innermost
 from alignment.capture.frameworks.wrappers import without_adapters
 from alignment.capture.stack import Stack
 from alignment.capture.stacks import stack_for
@@ -127,7 +127,7 @@ def _clip(original: Callable[..., Any], clip: Any, gradients: Any) -> Any:
         paddle.sqrt = sqrt
     if len(roots) == 1:
         session.update.norm(float(roots[0]), dtype_name(roots[0]))
-    session.update.clipped(clipped)
+    session.update.clipped((tensor, dense(tensor, grad)) for tensor, grad in clipped)
     return clipped
 
 

@@ -23,6 +23,17 @@ def innermost(optimizer: Any) -> Any:
     return optimizer
 
 
+def dense(parameter: Any, grad: Any) -> Any:
+    """A sparse embedding's gradient is a list of rows, which most operations crash on."""
+    if grad is None or not grad.is_selected_rows():
+        return grad
+    rows = grad.get_selected_rows()
+    values = np.array(rows.get_tensor())
+    whole = np.zeros(parameter.shape, values.dtype)
+    np.add.at(whole, rows.rows(), values)
+    return paddle.to_tensor(whole, place=parameter.place)
+
+
 class PaddleStack(Stack):
     framework = "paddle"
 
@@ -61,7 +72,7 @@ class PaddleStack(Stack):
 
     def gradient(self, tensor: Any) -> Any | None:
         if (grad := tensor.main_grad if hasattr(tensor, "main_grad") else tensor.grad) is not None:
-            return grad
+            return dense(tensor, grad)
         return paddle.zeros(tensor.shape, "float32" if hasattr(tensor, "main_grad") else tensor.dtype)
 
     def master(self, tensor: Any, optimizer: Any) -> Any:

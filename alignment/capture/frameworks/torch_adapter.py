@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from alignment.capture.adapter import Call, Transform
+from alignment.capture.copies import leave_taps_behind, marked
 from alignment.capture.device_digest import Digest, Integers, mixed_digest
 from alignment.capture.frameworks.torch_arrays import TorchArrays
 from alignment.capture.frameworks.torch_lift import lift_model, widen
@@ -46,9 +47,9 @@ class _Cut(torch.autograd.Function):
         return None, None, *shares, *[None] * (ctx.edges - len(shares))
 
 
-def _uses(cut: Any, result: Any) -> Iterator[tuple[Any, int]]:
-    """The edges by which the nodes between `cut` and `result` reach `cut`."""
-    born, pending, seen = cut._sequence_nr(), [result], {result}
+def _uses(cut: Any, results: set[Any]) -> Iterator[tuple[Any, int]]:
+    """The edges by which the nodes between `cut` and `results` reach `cut`."""
+    born, pending, seen = cut._sequence_nr(), list(results), set(results)
     while pending:
         node = pending.pop()
         for edge, (source, _) in enumerate(node.next_functions):
@@ -64,10 +65,10 @@ def _keep_share(shares: list[torch.Tensor], edge: int, grads: tuple[torch.Tensor
         shares.append(grad)
 
 
-def _keep_uses_apart(tapped: torch.Tensor, output: torch.Tensor) -> None:
+def _keep_uses_apart(tapped: torch.Tensor, *outputs: torch.Tensor) -> None:
     """Let a module's input tap hand on the gradient of each use of `tapped` by itself."""
-    cut = tapped.grad_fn
-    uses = list(_uses(cut, output.grad_fn)) if hasattr(cut, "shares") and output.grad_fn else []
+    cut, results = tapped.grad_fn, {output.grad_fn for output in outputs} - {None}
+    uses = list(_uses(cut, results)) if hasattr(cut, "shares") else []
     if len(uses) > 1:  # another tap's spare edges are among them, and bring no gradient
         for node, edge in uses:
             node.register_hook(functools.partial(_keep_share, cut.shares, edge))
@@ -129,8 +130,8 @@ class TorchAdapter:
             return value
         return _Cut.apply(value.detach(), backward, *[tensor] * (_MAX_USES if shared else 1))
 
-    def leave(self, entered: torch.Tensor, output: torch.Tensor) -> None:
-        _keep_uses_apart(entered, output)
+    def leave(self, entered: torch.Tensor, output: torch.Tensor, *others: torch.Tensor) -> None:
+        _keep_uses_apart(entered, output, *others)
 
     def idle(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
@@ -142,10 +143,11 @@ class TorchAdapter:
         return torch._C._current_graph_task_id() != -1
 
     def hook(self, module: torch.nn.Module, before: Callable[[Call], Call] | None, after: Transform | None) -> None:
+        leave_taps_behind(torch.nn.Module)
         if before:
-            module.register_forward_pre_hook(lambda _, *call: before(call), prepend=True, with_kwargs=True)
+            module.register_forward_pre_hook(marked(lambda _, *call: before(call)), prepend=True, with_kwargs=True)
         if after:
-            module.register_forward_hook(lambda _, __, result: after(result))
+            module.register_forward_hook(marked(lambda _, __, result: after(result)))
 
     def modules(self, model: torch.nn.Module) -> dict[str, Any]:
         return dict(model.named_modules())
