@@ -67,7 +67,7 @@ class Session:
         recorder = Recorder(stack.adapter, writer, options, reference=reference, lifted=options.lift, prefix=prefix)
         if options.checkpoint and stack.is_library and self.merged:
             recorder.pairers.append(Pairer(open_checkpoint(Path(options.checkpoint))))
-            self.info["checkpoint"] = options.checkpoint
+            self.info["placed_by_checkpoint"] = True
         if reference and self.merged and (weights := reference.weights()):
             recorder.pairers.append(Pairer(weights, reference.dump))
         return recorder

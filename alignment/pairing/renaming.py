@@ -72,7 +72,7 @@ def _same(a: Tensor, b: Tensor) -> bool:
 def _is_fixed(a: Dump, b: Dump, name: str) -> bool:
     """Whether a name map gave the name, or both trainers took it from a checkpoint. A difference is then a fault."""
     hows = [dump.parameters.get(name, {}).get("paired") for dump in (a, b)]
-    loaded = all(dump.info["backend"] != "capture" or dump.info.get("checkpoint") for dump in (a, b))
+    loaded = all(dump.info["backend"] != "capture" or dump.info.get("placed_by_checkpoint") for dump in (a, b))
     return hows[1] == BY_NAME_MAP or (loaded and "unpaired" not in hows)
 
 
