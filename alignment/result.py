@@ -83,6 +83,24 @@ class HeatMap(BaseModel):
     cells: list[list[Number]]
 
 
+class RecipeKey(BaseModel):
+    """The key of one side's recipe that a finding follows from."""
+
+    key: str
+    value: Any = None
+    default: bool = False  # the recipe leaves it out
+    aligned: Any = None  # the value that would remove the difference; None where changing this side would not
+
+
+class Change(BaseModel):
+    """A key that was changed in the copy of a side's recipe."""
+
+    key: str
+    was: Any = None
+    now: Any = None
+    reason: str
+
+
 class Finding(BaseModel):
     step: int
     phase: Phase
@@ -103,6 +121,8 @@ class Finding(BaseModel):
     tensors: int = 1  # how many differing tensors it accounts for
     bits: Bits | None = None
     heat_map: HeatMap | None = None
+    text: dict[str, str] = {}  # side -> its tokens around the place where the data differs
+    recipe: dict[str, RecipeKey] = {}  # by side
     accepted: str | None = None  # the reason that the case gives for it
     # For the verdict, and not stored: the rows that it accounts for, and a finding for each group of like rows.
     rows: SkipValidation[Sequence[Row]] = Field(default=(), exclude=True, repr=False)
@@ -144,6 +164,8 @@ class Side(BaseModel):
     losses: dict[int, Number] = {}  # by step
     info: dict[str, Any] = {}  # the dump's provenance: `packages`, `patches`, `determinism`, ...
     environment: dict[str, str] = {}  # the variables that align set or that matter, secrets removed
+    recipe: str = ""  # the file, where the side is a trainer's own recipe
+    changes: list[Change] = []
 
 
 class Source(BaseModel):

@@ -110,8 +110,8 @@ def _anchor_paths(raw: dict[str, Any], base: Path) -> None:
 
 
 def _fill_backends(case: Case, backend: str | None, path: Path) -> Case:
-    if backend and backend not in BACKENDS:
-        raise AlignError(f"--backend {backend}: not one of {', '.join(BACKENDS)}")
+    if backend and backend not in (choices := [name for name, each in BACKENDS.items() if not each.workflow]):
+        raise AlignError(f"--backend {backend}: not one of {', '.join(choices)}")
     open_sides = [name for name, side in case.sides.items() if not side.backend and not side.command]
     named = [side.backend for side in case.sides.values() if side.backend]
     if backend and not open_sides and backend not in named:

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from alignment.cutting.indexers import FREQUENCY, PATTERN, TYPES, listed_owners, sharing_keys, spell
 from alignment.cutting.layer_rules import FIRST_MOE_LAYER, layer_keys
 from alignment.errors import AlignError
+from alignment.spec.indexers import FREQUENCY, PATTERN, TYPES, listed_owners, sharing_keys, spell
 from alignment.spec.model import MTP_MODULE, OTHER_TOWER, SPELLINGS, ModelConfig
 
 EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.|$)")

@@ -41,7 +41,8 @@ class Layers:
         if side.backend is None:  # nobody knows which framework a user's command runs
             scopes = ["all", "torch", "paddle", "megatron"]
         else:
-            scopes = ["all", BACKENDS[side.backend].framework, side.backend]
+            backend = BACKENDS[side.backend]
+            scopes = ["all", backend.framework, backend.like or side.backend]
         tensor_parallel = "megatron" in scopes and side.parallel.tp > 1
         return [*scopes, "megatron_tp"] if tensor_parallel else scopes  # type: ignore[return-value,list-item]
 

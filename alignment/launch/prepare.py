@@ -61,7 +61,8 @@ def resolve_side(case: Case, name: str, world_size: int, run_dir: Path, choices:
     if side.device == "cuda" and not platform.may_have_devices():
         raise AlignError(f"side {name} asks for device: cuda, and this machine has no GPU (platform {platform.name})")
     hoped = "cuda" if wants_gpu else "cpu"
-    for number, (hook, script) in enumerate(find_hooks(options.hooks, side.backend).items(), 1):
+    hooks_of = (side.backend and BACKENDS[side.backend].like) or side.backend
+    for number, (hook, script) in enumerate(find_hooks(options.hooks, hooks_of).items(), 1):
         hooks[hook] = run_hook(on(hoped), side.backend, script, number)
     prepared = on(hoped)
     if side.device == "cpu" or platform.name == "cpu":

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from alignment.errors import did_you_mean
-from alignment.launch.agents.redact import REDACTED
 from alignment.recipes.recipe import Recipe, Value, same
 from alignment.recipes.report import Difference, Report
 from alignment.yamlio import read_yaml_mapping
@@ -39,7 +38,7 @@ def _group(recipe: Recipe, key: str) -> str | None:
 
 def _shown(key: str, value: Any) -> str:
     if _SECRET.search(key):
-        return REDACTED
+        return "<redacted>"
     try:
         text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
     except TypeError:  # YAML allows a date as a key

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from alignment.cutting.indexers import FREQUENCY, OFFSET, listed_owners, megatron_owners, spell
 from alignment.files import read_json_object
 from alignment.recipes.recipe import Recipe, Value, defaults
 from alignment.recipes.report import Difference
+from alignment.spec.indexers import FREQUENCY, OFFSET, listed_owners, megatron_owners, spell
 from alignment.spec.model import ModelConfig
 
 Config = dict[str, Any]

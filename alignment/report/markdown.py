@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from alignment.report import recipes
 from alignment.report import wording as say
 from alignment.report.changes import Change
 from alignment.report.history import Entry
@@ -55,6 +56,7 @@ def _finding(finding: Finding) -> str:
     for side in say.sides_of(finding):
         native = code(finding.native[side]) if finding.native.get(side) else ""
         lines.append(f"  - {text(side)}: {native} {text(say.standing(finding, side))}".rstrip())
+    lines += [f"  - {label}: {code(line)}" for label, line in recipes.details(finding)]
     details = {"error": say.measurement(finding), "bits": say.unequal_bits(finding), "accepted": finding.accepted}
     return "\n".join(lines + [f"  - {label}: {text(value)}" for label, value in details.items() if value])
 
@@ -78,6 +80,7 @@ def _run(result: Result) -> Iterator[str]:
     checks = [f"{MARKS['passed' if c.passed else 'failed']} {text(c.detail or c.name)}" for c in result.checks]
     yield from _bullets("Checks", checks)
     yield from _bullets("Not tested", [text(item) for item in result.untested])
+    yield from _bullets("Changed in the recipes' copies", [text(line) for line in recipes.changes(result)])
     yield from _bullets("Not compared", [text(item) for item in result.not_compared])
     read = [f"{text(name)}: {code(file)}" for name, side in result.sides.items() for file in side.files[:MAX_FINDINGS]]
     yield from _bullets("Files read", read)

@@ -12,7 +12,7 @@ import jinja2
 
 from alignment import __version__
 from alignment.files import write_atomic
-from alignment.report import wording
+from alignment.report import recipes, wording
 
 TEMPLATES = Path(__file__).with_name("templates")
 
@@ -29,6 +29,7 @@ def _environment() -> jinja2.Environment:
     script = (TEMPLATES / "table.js").read_text(encoding="utf-8")
     environment.globals.update(
         say=wording,
+        recipes=recipes,
         version=__version__,
         style=(TEMPLATES / "style.css").read_text(encoding="utf-8"),
         script=script,

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from alignment.report import recipes
 from alignment.report.wording import accepted, alike, count
 from alignment.result import REPORT_FILE, Finding, Result
 
@@ -94,6 +95,7 @@ def _details(finding: Finding) -> Iterator[str]:
         worst = f"; worst at {finding.worst_index}" if finding.worst_index else ""
         yield f"  {'error':{label}}  {error}{limit}{worst}"
     yield f"  {'cause':{label}}  {finding.cause}"
+    yield from (f"  {name:{label}}  {line}" for name, line in recipes.details(finding))
 
 
 def _footer(result: Result) -> Iterator[str]:
@@ -104,6 +106,7 @@ def _footer(result: Result) -> Iterator[str]:
         if side.files:
             more = f" and {len(side.files) - _FILES_NAMED:,} more" if len(side.files) > _FILES_NAMED else ""
             yield f"read      {name}: {', '.join(side.files[:_FILES_NAMED])}{more}"
+    yield from (f"changed   {line}" for line in recipes.changes(result))
     said = "\n".join([result.error or "", *result.notes, *result.untested])
     yield from (f"left out  {part}" for part in result.not_compared if part not in said)
     yield from (f"note      {note}" for note in result.notes)

@@ -26,6 +26,8 @@ class Backend:
     extra_losses: bool = True  # whether it has MTP and the indexer loss
     recompute: bool = False
     own_code: tuple[str, ...] = ()  # the parts that are this project's reference, and no shipped library's
+    workflow: str = ""  # the library's own training command, where the side is a recipe for it and not a `backend`
+    like: str = ""  # the backend whose variables and hooks it shares
 
     def unsupported(self, parallel: Parallel) -> list[str]:
         changed = [name for name, value in vars(parallel).items() if value != getattr(Parallel(), name)]
@@ -36,6 +38,8 @@ _MEGATRON = Preload(("alignment.drivers.megatron.on_cpu",), ("swift.utils.logger
 _TRANSFORMERS = Preload(("alignment.drivers.transformers.train",))
 _PADDLE = Preload(("alignment.drivers.paddle.train",), ("paddle.hapi.logger",))
 _PADDLEFORMERS = Preload(("alignment.drivers.paddleformers.train",))
+_SWIFT_SFT = Preload(("alignment.drivers.swift_sft.on_cpu",), _MEGATRON.loggers)
+_PADDLEFORMERS_CLI = Preload(("alignment.drivers.paddleformers_cli.train",), _PADDLE.loggers)
 
 BACKENDS = {
     "megatron": Backend("torch", _MEGATRON, ("tp", "sp", "ep", "pp", "dp"), recompute=True),
@@ -47,5 +51,9 @@ BACKENDS = {
         precisions=("lifted", "float32"),
         extra_losses=False,
         own_code=("optimizer",),
+    ),
+    "swift_sft": Backend("torch", _SWIFT_SFT, ("tp", "sp", "ep", "pp", "dp"), workflow="megatron sft", like="megatron"),
+    "paddleformers_cli": Backend(
+        "paddle", _PADDLEFORMERS_CLI, workflow="paddleformers-cli train", like="paddleformers"
     ),
 }

@@ -113,6 +113,7 @@ class Job(CaptureOptions):
     options: dict[str, Any] = field(default_factory=dict)  # the stack's own arguments, passed through
     optimizer: str = "reference"  # on Paddle
     patch: str | None = None
+    draw_to: str = ""  # a recipe's side trains nothing, and writes the batches that its own data gives to this file
 
     def config(self) -> dict[str, Any]:
         return read_json_object(Path(self.checkpoint, "config.json"))

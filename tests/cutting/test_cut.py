@@ -14,10 +14,10 @@ from alignment import locations
 from alignment.case.model_source import check_weights
 from alignment.case.tiny import miniatures, write_tiny_weights
 from alignment.cutting import weights
-from alignment.cutting.indexers import listed_owners, megatron_owners, spell
 from alignment.cutting.layer_rules import layer_keys
 from alignment.launch.setup import Environment
 from alignment.reference.architecture import Architecture
+from alignment.spec.indexers import listed_owners, megatron_owners, spell
 from alignment.spec.model import ModelConfig
 
 # Eight layers whose indexers are FFFSSFSS, as GLM-5.2's are with a longer period.
