@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
+import swift
 import torch
 from mcore_bridge import ModelConfig
 from megatron.core.distributed import DistributedDataParallelConfig
@@ -61,7 +63,19 @@ def swift_arguments(job: Job, model: Checkpoint) -> MegatronArguments:
     chosen |= {"accumulate_allreduce_grads_in_fp32": fixed["bf16"], **job.options}
     extra = {"moe_router_bias_update_rate": 0.0, "deterministic_mode": job.deterministic_mode}
     chosen[_EXTRA] = extra | job.options.get(_EXTRA, {})
-    return MegatronArguments(**chosen, **fixed)
+    return MegatronArguments(**_accepted(chosen | fixed))
+
+
+def _accepted(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Releases and forks differ. A feature that this one lacks is off, so only a wish to use it is refused."""
+    known = field_names(MegatronArguments)
+    for name, value in arguments.items():
+        if name not in known and value:
+            raise AlignError(
+                f"the ms-swift in {Path(swift.__file__).parent} has no argument {name}, "
+                f"and this case needs it to be {value!r}"
+            )
+    return {name: value for name, value in arguments.items() if name in known}
 
 
 def _from_case(job: Job, model: Checkpoint) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from alignment.drivers.megatron.arguments import field_names, swift_arguments
 from alignment.drivers.megatron.trace import Trace
 from alignment.drivers.megatron.weights import load_weights
 from alignment.drivers.progress import Ready, steps
-from alignment.patches.megatron import accuracy, no_te
+from alignment.patches.megatron import accuracy, no_te, token_count
 from alignment.spec.job import IGNORED_LABEL, Batch, Job
 from alignment.spec.model import ModelConfig
 
@@ -58,19 +58,19 @@ class _Trainer:
         self.optimizer = get_megatron_optimizer(settings, self.wrapped)
         self.scheduler = swift_utils.get_optimizer_param_scheduler(args, self.optimizer)
         chunks[0].config.grad_scale_func = self.optimizer.scale_loss
-        chunks[0].config.finalize_model_grads_func = finalize_model_grads
-
-    def batches(self, step: int) -> list[Batch]:
-        everyone = self.job.step_batches(step, swift_utils.get_padding_to(self.args) or 1)
-        return everyone[parallel_state.get_data_parallel_rank() :: self.args.data_parallel_size]
+        self.labels = 0  # of the step at hand, on all ranks
+        finalize = token_count.completed(finalize_model_grads, self.wrapped, lambda: self.labels)
+        chunks[0].config.finalize_model_grads_func = finalize
 
     def train(self) -> None:
         trace = Trace(Path(self.job.out).parent, self.args.rank) if self.job.parallel.pp > 1 else None
         for step in steps(self.job):
             with trace.step(step) if trace else contextlib.nullcontext():
-                self._step(self.batches(step))
+                self._step(self.job.step_batches(step, swift_utils.get_padding_to(self.args) or 1))
 
-    def _step(self, batches: list[Batch]) -> None:
+    def _step(self, everyone: list[Batch]) -> None:
+        self.labels = sum(int((batch.labels != IGNORED_LABEL).sum()) for batch in everyone)
+        batches = everyone[parallel_state.get_data_parallel_rank() :: self.args.data_parallel_size]
         for wrapper in self.wrapped:
             wrapper.zero_grad_buffer()
         self.optimizer.zero_grad()
