@@ -68,6 +68,13 @@ def one_gloo_communicator() -> None:
         return world.process_group if size == world.nranks else None
 
 
+def _as_nccl_needs(x: paddle.Tensor) -> paddle.Tensor:
+    """The replacements below copy their input. They must not accept what would crash on a GPU."""
+    if not x.is_contiguous():
+        raise ValueError("Fleet's collectives need a contiguous tensor, and were given a view")
+    return x
+
+
 @patch
 def fleet_layers_over_gloo(tp: Ranks) -> None:
     """Fleet's parallel layers use collectives that gloo lacks: reduce-scatter, and those on the compute stream."""
@@ -82,11 +89,11 @@ def fleet_layers_over_gloo(tp: Ranks) -> None:
 
     @wrap(sequence_parallel_utils, "reduce_scatter")
     def reduce_scatter(_: Any, x: paddle.Tensor) -> paddle.Tensor:
-        return tp.piece(tp.sum(x), axis=0)
+        return tp.piece(tp.sum(_as_nccl_needs(x)), axis=0)
 
     @wrap(sequence_parallel_utils, "all_gather")
     def all_gather(_: Any, x: paddle.Tensor) -> paddle.Tensor:
-        return tp.gather(x, axis=0)
+        return tp.gather(_as_nccl_needs(x), axis=0)
 
 
 @patch

@@ -83,7 +83,7 @@ class RanksThroughWorld(Ranks):
 
 def _portable(x: paddle.Tensor) -> paddle.Tensor:
     """A contiguous copy, in a type that gloo can add."""
-    return x.astype("float32") if x.dtype == paddle.bfloat16 else x.contiguous().clone()
+    return x.contiguous().astype("float32") if x.dtype == paddle.bfloat16 else x.contiguous().clone()
 
 
 ALONE = Ranks()

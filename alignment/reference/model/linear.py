@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import paddle
 from paddle import nn
 from paddle.distributed.fleet import meta_parallel
@@ -23,11 +25,23 @@ def summed_over(ranks: Ranks, layer: nn.Layer) -> nn.Layer:
     return layer
 
 
+class _Swap(paddle.autograd.PyLayer):
+    """Swaps the first two axes. Fleet hands the result and its gradient to collectives, which refuse a view."""
+
+    @staticmethod
+    def forward(ctx: Any, x: paddle.Tensor) -> paddle.Tensor:
+        return x.transpose([1, 0, 2]).contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, grad: paddle.Tensor) -> paddle.Tensor:
+        return grad.transpose([1, 0, 2]).contiguous()
+
+
 class _BatchFirst(nn.Layer):
     """Fleet's sequence-parallel layers expect `[sequence, batch, channels]`."""
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        return super().forward(x.transpose([1, 0, 2])).transpose([1, 0, 2])
+        return _Swap.apply(super().forward(_Swap.apply(x)))
 
 
 class ColumnSequenceParallelLinear(_BatchFirst, sequence_parallel_utils.ColumnSequenceParallelLinear):
