@@ -63,8 +63,13 @@ jobs:
             build/report
             build/history
             build/evidence/pin-receipt.json
+      # The upload follows links: it would send a checkpoint's weights, and each run again as `latest`.
+      - name: Remove the links from the evidence
+        id: unlink
+        if: ${{ always() }}
+        run: mkdir -p build/evidence && find build/evidence -type l -delete
       - name: Keep the evidence
-        if: ${{ failure() || cancelled() }}
+        if: ${{ (failure() || cancelled()) && steps.unlink.outcome == 'success' }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
           name: evidence-${{ github.run_attempt }}

@@ -34,6 +34,12 @@ def run_path(case: str, out: Path | None = None, root: Path = DEFAULT_ROOT) -> P
     return (out or root / case / stamp()).absolute()
 
 
+def in_case_folder(directory: Path) -> bool:
+    """Whether it lies in `runs/CASE`. An uploaded copy has no `latest`, but its runs keep their names."""
+    latest = directory.parent / LATEST
+    return latest.is_symlink() or latest.is_dir() or bool(_STAMP.fullmatch(directory.name))
+
+
 @contextlib.contextmanager
 def _locked(directory: Path) -> Iterator[None]:
     try:

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from alignment.case.model_source import link_checkpoint
+from alignment.folders.directory import run_directory
+
 WORKFLOWS = Path(__file__).resolve().parents[2] / ".github/workflows"
 
 
@@ -35,3 +38,22 @@ def test_dispatch_inputs_reach_align_pin_as_text(envs, tmp_path):
     receipt = json.loads((tmp_path / "build/evidence/pin-receipt.json").read_text())
     assert (done.returncode, receipt["stage"], list(receipt["components"])) == (2, "request", ["ms-swift"])
     assert repr(inputs["MS_SWIFT"]) in receipt["error"]
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in WORKFLOWS.iterdir()))
+def test_the_evidence_holds_no_checkpoint_and_each_run_once(name, tmp_path):
+    *_, before, upload = read(name)[1]
+    assert f"steps.{before['id']}.outcome == 'success'" in upload["if"]
+    evidence, weights = tmp_path / upload["with"]["path"], tmp_path / "hub/model.safetensors"
+    weights.parent.mkdir()
+    weights.write_text("real weights")
+    with run_directory("case", root=evidence / "runs") as run:
+        link_checkpoint(weights.parent, {}, run / "inputs/checkpoint.torch")
+
+    def uploaded():
+        return [file for _, _, files in os.walk(evidence, followlinks=True) for file in files if file[0] != "."]
+
+    assert sorted(uploaded()) == ["config.json"] * 2 + [weights.name] * 2
+    subprocess.run(["bash", "-e", "-c", before["run"]], cwd=tmp_path, check=True)
+    assert uploaded() == ["config.json"]
+    assert weights.read_text() == "real weights"
