@@ -5,18 +5,21 @@ from __future__ import annotations
 import csv
 import io
 import os
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from alignment import locations
 from alignment.case.launch_options import Runtime
+from alignment.launch.agents import allocated
 from alignment.launch.agents.orders import ORDERS
 from alignment.launch.agents.redact import Redactor
 from alignment.launch.processes import KEEPER, Command
 
 # Slurm sets these anew on each node.
-_PER_NODE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_IN_SLURM = ("SLURM_JOB_ID", "SLURM_JOB_NODELIST")
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,10 @@ class Container:
             mounts.append(_mount(locations.PACKAGE, "readonly"))
         options, env = self._docker(command) if self.runtime == "docker" else self._apptainer(command)
         inside = [self.python, "-I", "-S", KEEPER, *command.argv]
-        return Command([self.runtime, *options, *mounts, *self.arguments, self.image, *inside], env, command.cwd)
+        argv = [self.runtime, *options, *mounts, *self.arguments, self.image, *inside]
+        if self.runtime == "docker" and self.arguments and any(name in os.environ for name in _IN_SLURM):
+            argv = [sys.executable, "-I", "-S", allocated.__file__, *argv]
+        return Command(argv, env, command.cwd)
 
     def _docker(self, command: Command) -> tuple[list[str], dict[str, str]]:
         # The caller is in no passwd file of the image, and libraries ask who and where the user is.
@@ -45,7 +51,7 @@ class Container:
         by_name = {
             name: value
             for name, value in variables.items()
-            if name in (ORDERS, *_PER_NODE) or redact.variable(name, value) != value
+            if name in (ORDERS, *VISIBLE_DEVICES) or redact.variable(name, value) != value
         }
         options = ["run", "--rm", "--interactive", "--init", "--ipc=host", "--network=host", "--entrypoint="]
         options += [f"--user={os.getuid()}:{os.getgid()}", f"--workdir={command.cwd}"]

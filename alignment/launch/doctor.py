@@ -115,7 +115,7 @@ def _examine_interpreter(side: PreparedSide, health: SideHealth) -> None:
                 f"side {side.name}: {module} comes from {location}, which shadows {intended}. {remedy}"
             )
     if side.framework and side.device == "cuda":
-        health.devices = side.probe("devices", side.framework)
+        health.devices = side.probe("devices", side.framework, "0")["names"]
 
 
 def _path_entries(setting: Setting | None) -> list[Path]:

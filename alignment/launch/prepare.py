@@ -14,7 +14,7 @@ from alignment.case.schema import Case, Side
 from alignment.errors import AlignError
 from alignment.launch import setup, slurm, tuning
 from alignment.launch.choices import LaunchChoices
-from alignment.launch.containers import Container, runtime_for
+from alignment.launch.containers import VISIBLE_DEVICES, Container, runtime_for
 from alignment.launch.environment import Environment
 from alignment.launch.hooks import find_hooks, run_hook
 from alignment.launch.layers import DETERMINISM, Layers
@@ -50,7 +50,7 @@ def resolve_side(case: Case, name: str, world_size: int, run_dir: Path, choices:
         profile = load_platform("cpu") if device == "cpu" and options.platform == "auto" else platform
         environment = layers.resolve(profile, device, hooks)
         container = _container(options, image, python, profile, device, run_dir) if image else None
-        notes = list(_overridden_determinism(name, environment))
+        notes = [*_overridden_determinism(name, environment), *tuning.notes(options, name, side, device)]
         return PreparedSide(
             name, framework, python, device, world_size, profile.name, environment, run_dir, case.timeout,
             container, hosts, notes, options.executor, BACKENDS[side.backend].preload if side.backend else None,
@@ -67,7 +67,9 @@ def resolve_side(case: Case, name: str, world_size: int, run_dir: Path, choices:
     prepared = on(hoped)
     if side.device == "cpu" or platform.name == "cpu":
         return prepared
-    if not (shortage := _gpu_shortage(prepared) if wants_gpu else f"this machine has no {platform.name} device"):
+    if not (
+        shortage := _gpu_shortage(prepared, platform) if wants_gpu else f"this machine has no {platform.name} device"
+    ):
         return prepared
     if side.device == "cuda":
         raise AlignError(f"side {name} asks for device: cuda, and {shortage}")
@@ -107,11 +109,24 @@ def _container(
     return Container(runtime, image, python, (*devices, *options.runtime_args), tuple(mounts))
 
 
-def _gpu_shortage(side: PreparedSide) -> str | None:
+def _gpu_shortage(side: PreparedSide, platform: Platform) -> str | None:
+    """Why the side cannot use the GPUs, if it cannot."""
     if side.framework is None:
         return None
-    needed, found = side.world_size // max(1, len(side.hosts)), len(side.probe("devices", side.framework))
-    return f"its {side.framework} sees {found} of the {needed} GPUs that it needs" if found < needed else None
+    needed = side.world_size // max(1, len(side.hosts))
+    try:
+        answer = side.probe("devices", side.framework, str(needed))
+    except AlignError as error:  # a broken driver can crash or hang the process that asks
+        answer = {"names": [], "problem": str(error).removeprefix(f"side {side.name}: ")}
+    if len(answer["names"]) >= needed:
+        return None
+    shortage = f"its {side.framework} sees {len(answer['names'])} of the {needed} GPUs that it needs"
+    if answer["problem"]:
+        shortage = f"its {side.framework} cannot use the GPU: {side.environment.redactor()(answer['problem'])}"
+    variables = side.environment.values()
+    hints = [f"{name} is {variables[name]!r}" for name in VISIBLE_DEVICES if name in variables]
+    hints += [] if side.container else [f"this user may not open {path}" for path in platform.forbidden()]
+    return f"{shortage} ({'; '.join(hints)})" if hints else shortage
 
 
 def _overridden_determinism(name: str, environment: Environment) -> Iterator[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import glob
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -19,6 +20,7 @@ Scope = Literal["all", "torch", "paddle", "megatron", "transformers", "paddlefor
 Variables = dict[Scope, dict[str, Value]]
 
 _BUNDLED = Path(__file__).with_name("platforms")
+_ROOT_GROUP = 0
 
 
 class Platform(Strict):
@@ -36,8 +38,20 @@ class Platform(Strict):
         return any(Path(path).exists() for path in self.detect)
 
     def container_arguments(self, runtime: Runtime) -> list[str]:
-        files = [file for pattern in self.devices for file in sorted(glob.glob(pattern))]  # noqa: PTH207 (absolute)
-        return [*self.runtime_args.get(runtime, ()), *(f"--device={file}" for file in files if runtime == "docker")]
+        """Docker drops the user's groups, and looks a group's name up in the image. So groups go by their numbers."""
+        files = self._device_files() if runtime == "docker" else []
+        groups = sorted({file.stat().st_gid for file in files} - {_ROOT_GROUP})
+        added = [*(f"--device={file}" for file in files), *(f"--group-add={group}" for group in groups)]
+        return [*self.runtime_args.get(runtime, ()), *added]
+
+    def _device_files(self) -> list[Path]:
+        found = [Path(path) for pattern in self.devices for path in sorted(glob.glob(pattern))]  # noqa: PTH207
+        files = [file for path in found for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
+        return [file for file in files if file.exists() and not file.is_dir()]
+
+    def forbidden(self) -> list[str]:
+        """The device files that are there, and that this user may not open."""
+        return [path for path in self.detect if Path(path).exists() and not os.access(path, os.R_OK | os.W_OK)]
 
     def may_have_devices(self) -> bool:
         return self.detected() if self.detect else self.name != "cpu"

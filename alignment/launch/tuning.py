@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from alignment.case.launch_options import LaunchOptions
+from alignment.case.schema import Side
 from alignment.errors import AlignError
 from alignment.files import read_text, write_atomic
 from alignment.launch.profiles import Platform
@@ -57,6 +58,19 @@ def check(options: LaunchOptions, platform: Platform, *, deterministic: bool) ->
         raise AlignError(f"{stage} needs --tuning-dir, the folder that stages 1 to 3 share")
     if options.tuning == 3 and not _solutions(options).is_file():
         raise AlignError(f"{_solutions(options)}: no such file; {stage} needs stages 1 and 2 to have run")
+
+
+def notes(options: LaunchOptions, name: str, side: Side, device: str) -> Iterator[str]:
+    """Where the stage does nothing for a side, or may not."""
+    nothing = f"hipBLASLt tuning stage {options.tuning} does nothing for {name}"
+    if options.tuning is not None and device == "cpu":
+        yield f"{nothing}, which runs on the CPU"
+    elif options.tuning == 0:
+        reason = "only Transformer Engine tunes online. Stages 1 to 3 work without it"
+        if side.command and not side.options.get("te_off"):
+            yield f"{nothing} unless its command uses Transformer Engine: {reason}"
+        else:
+            yield f"{nothing}, which runs without Transformer Engine: {reason}"
 
 
 def begin(options: LaunchOptions, side: PreparedSide) -> None:

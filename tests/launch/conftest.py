@@ -25,8 +25,19 @@ from alignment.spec.backends import Preload
 STAND_IN_PACKAGES = {
     "torch/__init__.py": """
         import os, types
+        def attempt(stage):
+            if os.environ.get("STAND_IN_FAULT") == f"{stage} crashes":
+                os._exit(139)
+            if os.environ.get("STAND_IN_FAULT") == stage:
+                raise RuntimeError(f"CUDA error:\\n  the {stage} is at fault")
+        def ones(size, device):
+            attempt("kernel")
+            return types.SimpleNamespace(sum=lambda: types.SimpleNamespace(item=lambda: 1.0))
+        backends = types.SimpleNamespace(cuda=types.SimpleNamespace(is_built=lambda: True))
         cuda = types.SimpleNamespace(
-            device_count=lambda: int(os.environ.get("STAND_IN_GPUS", 0)), get_device_name=lambda index: "Stand-in GPU"
+            device_count=lambda: int(os.environ.get("STAND_IN_GPUS", 0)),
+            get_device_name=lambda index: "Stand-in GPU",
+            init=lambda: attempt("driver"),
         )
     """,
     "torch/distributed/__init__.py": "TCPStore = lambda *args, **kwargs: None",
@@ -46,7 +57,10 @@ STAND_IN_PACKAGES = {
     "mcore_bridge/__init__.py": "",
     "swift/__init__.py": "",
     "transformers/__init__.py": "",
-    "paddle/__init__.py": "import types; device = types.SimpleNamespace(is_compiled_with_cuda=lambda: False)",
+    "paddle/__init__.py": """
+        import types
+        __version__, device = "3.0", types.SimpleNamespace(is_compiled_with_cuda=lambda: False)
+    """,
     "paddleformers/__init__.py": "",
 }
 
@@ -86,6 +100,10 @@ STAND_IN_PROGRAMS = {
                     sys.exit(1)
                 env = {**os.environ, "SLURM_JOB_NODELIST": "n1,n2"}
                 sys.exit(subprocess.call(["bash", words[-1]], cwd=folder, env=env, stdout=log, stderr=log))
+    """,
+    "nvidia-smi": """
+        print("\\n".join(os.environ["STAND_IN_JOB_GPUS"].split()) or "No devices were found")
+        sys.exit(0 if os.environ["STAND_IN_JOB_GPUS"] else 6)
     """,
     "hipblaslt-bench": """
         with open(os.environ["HIPBLASLT_TUNING_FILE"], "a") as solutions:

@@ -9,6 +9,8 @@ import pytest
 
 from alignment import locations
 from alignment.errors import AlignError
+from alignment.launch.agents import allocated
+from alignment.launch.profiles import load_platform
 from alignment.launch.workers import _job_paths
 
 AWKWARD = 'a b\'c "d" $HOME `e`,f'
@@ -46,6 +48,48 @@ def test_what_enters_a_container(bench, machine, monkeypatch, runtime):
     }
     assert "hush" not in str(bench.calls(runtime))
     assert side.recorded["ALIGN_CONTAINER"] == IMAGES[runtime]
+
+
+def test_docker_joins_the_groups_that_own_the_device_files(bench, monkeypatch):
+    groups = {"kfd": 109, "card0": 44, "renderD128": 109, "open_to_all": 0}
+    files = [bench.write(f"dev/{name}", "") for name in ("kfd", "dri/card0", "dri/open_to_all", "dri/renderD128")]
+    bench.write("dev/dri/by-path/link", "")
+    platform = load_platform(str(bench.write("amd.yaml", f"extends: rocm\ndevices: [{files[0]}, {files[1].parent}]")))
+    real = Path.stat
+
+    def stat(path, **options):
+        found = real(path, **options)
+        return os.stat_result((*found[:5], groups.get(path.name, found.st_gid), *found[6:]))
+
+    monkeypatch.setattr(Path, "stat", stat)
+    expected = [*(f"--device={file}" for file in files), "--group-add=44", "--group-add=109"]
+    assert platform.container_arguments("docker") == expected
+    assert platform.container_arguments("apptainer") == ["--rocm"]
+
+
+def test_under_slurm_docker_gets_only_the_gpus_of_the_job(bench, machine, monkeypatch):
+    machine("cuda")
+    job = {"SLURM_JOB_NODELIST": "n1", "CUDA_VISIBLE_DEVICES": "0,1", "STAND_IN_JOB_GPUS": "GPU-e5 GPU-f6"}
+    for name, value in job.items():
+        monkeypatch.setenv(name, value)
+    side = bench.prepare(nodes=1, container=(("torch", "trainer:1"),), passthrough=("STAND_IN_GPUS",))
+    assert bench.received(side)["CUDA_VISIBLE_DEVICES"] == "0,1"
+    assert all('--gpus="device=GPU-e5,GPU-f6"' in call and "--gpus=all" not in call for call in bench.calls("docker"))
+    assert "--gpus=all" in bench.calls("srun")[0]  # the node itself chooses, inside its step
+
+    monkeypatch.setenv("STAND_IN_JOB_GPUS", "")
+    assert bench.received(side)["NVIDIA_VISIBLE_DEVICES"] == "void"
+    assert not [word for word in bench.calls("docker")[-1] if word.startswith("--gpus")]
+    bench.write("bin/nvidia-smi", "#!/bin/sh\necho 'Driver/library version mismatch'; exit 18")
+    with pytest.raises(AlignError, match=r"which GPUs belong to this job.*version mismatch"):
+        bench.received(side)
+
+
+def test_under_slurm_docker_gets_only_the_device_files_that_the_job_may_open(bench, monkeypatch):
+    ours, theirs = bench.write("dev/renderD128", ""), bench.write("dev/renderD129", "")
+    monkeypatch.setattr(os, "access", lambda path, mode: Path(path) == ours)
+    argv = ["docker", "run", f"--device={ours}", f"--device={theirs}", "image", f"--device={theirs}", "--gpus=all"]
+    assert allocated.narrowed(argv) == argv[:3] + argv[4:]
 
 
 def test_a_container_sees_the_files_behind_a_checkpoints_links(bench):

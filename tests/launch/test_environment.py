@@ -143,6 +143,39 @@ def test_auto_takes_the_cpu_when_gpus_are_too_few_and_cuda_does_not(bench, machi
         bench.prepare("torch", TP2, "sides.torch.device=cuda")
 
 
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("driver", "cannot use the GPU: CUDA error: the driver is at fault"),
+        ("kernel", "cannot use the GPU: CUDA error: the kernel is at fault"),
+        ("driver crashes", "exited with status 139"),
+    ],
+)
+def test_gpus_that_are_counted_but_do_not_work_are_not_used(bench, machine, monkeypatch, fault, reason):
+    machine("cuda")
+    monkeypatch.setenv("STAND_IN_FAULT", fault)
+    side = bench.prepare()
+    assert side.device == "cpu" and reason in side.notes[0]
+    with pytest.raises(AlignError, match=f"asks for device: cuda, and .*{reason}"):
+        bench.prepare("torch", "sides.torch.device=cuda")
+
+
+def test_a_cpu_build_and_hidden_gpus_are_named(bench, machine, monkeypatch):
+    machine("cuda", gpus=0)
+    assert bench.prepare("paddle").notes[0].endswith("paddle 3.0 is a CPU build")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert bench.prepare().notes[0].endswith("(CUDA_VISIBLE_DEVICES is '')")
+
+
+@pytest.mark.stack
+def test_the_real_frameworks_say_why_they_cannot_use_a_hidden_gpu(real_stacks):
+    platform = real_stacks.write("anywhere.yaml", "detect: [/dev/null]")
+    for name in ("torch", "paddle"):
+        side = real_stacks.prepare(name, platform=str(platform), env=(("CUDA_VISIBLE_DEVICES", ""),))
+        assert side.device == "cpu"
+        assert any(words in side.notes[0] for words in ("CPU build", "NVIDIA driver", "No CUDA GPUs", "sees 0"))
+
+
 def test_a_machine_without_gpus_is_known_without_importing_torch(bench, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(bench.write("path/torch/__init__.py", "raise SystemExit(3)").parents[1]))
     assert bench.prepare().device == "cpu"

@@ -22,6 +22,16 @@ def test_stage_0_tunes_online(bench, stage):
     assert hipblaslt(bench.received(stage(0, FREE))) == expected
 
 
+def test_a_stage_says_where_it_does_nothing(bench, stage):
+    assert "does nothing for torch, which runs without Transformer Engine" in stage(0, FREE).notes[0]
+    bench.write("case.yaml", bench.case.read_text().replace("{backend: megatron}", "{command: [train]}"))
+    assert "unless its command uses Transformer Engine" in stage(0, FREE).notes[0]
+    assert "which runs without" in stage(0, FREE, "sides.torch.options.te_off=true").notes[0]
+    assert not stage(1, FREE).notes
+    on_cpu = bench.prepare("paddle", FREE, tuning=1, tuning_dir="tuned")
+    assert on_cpu.notes[-1] == "hipBLASLt tuning stage 1 does nothing for paddle, which runs on the CPU"
+
+
 def test_stage_1_records_shapes_in_a_file_for_each_node_and_process(bench, stage):
     shapes = bench.folder / "tuned" / "shapes"
     expected = {"HIPBLASLT_LOG_MASK": "32", "HIPBLASLT_LOG_FILE": f"{shapes}/torch.node0.%i.txt"}

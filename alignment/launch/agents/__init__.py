@@ -2,6 +2,7 @@
 
 They use only the standard library and the framework, and run on Python 3.10. From the outside in:
 
+    allocated gives Docker only the GPUs of a Slurm job
     keeper    owns the process tree, and ends it when the harness goes
     node      starts this node's ranks through the framework's launcher
     rank      keeps one rank's log, and records how it ended

@@ -1,4 +1,4 @@
-"""`probe devices FRAMEWORK` and `probe packages`: ask a side's interpreter, and print the answer as JSON."""
+"""`probe devices FRAMEWORK COUNT` and `probe packages`: ask a side's interpreter, and print the answer as JSON."""
 
 from __future__ import annotations
 
@@ -8,18 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from alignment.launch.agents import gpus
+
 ANSWER = "align-probe: "
-
-
-def devices(framework: str) -> list[str]:
-    if framework == "torch":
-        import torch
-
-        return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    import paddle
-
-    count = paddle.device.cuda.device_count() if paddle.device.is_compiled_with_cuda() else 0
-    return [paddle.device.cuda.get_device_name(index) for index in range(count)]
 
 
 def locate(module: str) -> Path | None:
@@ -62,5 +53,5 @@ def packages() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    answer = devices(sys.argv[2]) if sys.argv[1] == "devices" else packages()
+    answer = gpus.usable(sys.argv[2], int(sys.argv[3])) if sys.argv[1] == "devices" else packages()
     print(f"\n{ANSWER}{json.dumps(answer)}")

@@ -12,5 +12,4 @@ determinism:
     HIPBLASLT_TUNING_OVERRIDE_FILE: null
 devices: [/dev/kfd, /dev/dri]
 runtime_args:
-  docker: [--group-add=video]
   apptainer: [--rocm]
