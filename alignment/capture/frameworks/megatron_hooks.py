@@ -15,6 +15,7 @@ from megatron.core.transformer import multi_token_prediction
 from megatron.core.transformer.moe import moe_utils
 
 from alignment.capture import current, follower
+from alignment.capture.frameworks import megatron_gradients
 from alignment.capture.recorder import View
 from alignment.capture.roles.choices import observe_position_scores, observe_positions
 from alignment.capture.session import Session
@@ -30,6 +31,7 @@ _SPARSE_ATTENTION = "megatron.core.transformer.experimental_attention_variant.ds
 def follow(session: Session, taps: Taps, losses: list[str]) -> None:
     """`losses` names the calls of the model's loss function."""
     follow_megatron()
+    megatron_gradients.watch(session, taps.stack.model)
     wrap(taps.stack.model, "compute_language_model_loss")(functools.partial(_loss, session, losses))
     for native, module in taps.modules.items():
         if taps.names.logical(native).endswith(".indexer") and hasattr(module, "forward_before_topk"):

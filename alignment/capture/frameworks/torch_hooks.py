@@ -21,7 +21,7 @@ from alignment.capture.frameworks.wrappers import without_adapters
 from alignment.capture.imports import after_import, before_import
 from alignment.capture.stack import Stack
 from alignment.capture.stacks import stack_for
-from alignment.patches.megatron import accuracy, no_te, optimizer_types, stack
+from alignment.patches.megatron import accuracy, dtype_checks, no_te, optimizer_types, stack
 from alignment.patches.registry import patch, wrap
 from alignment.spec.capture import CaptureOptions
 
@@ -42,6 +42,8 @@ def search(options: CaptureOptions) -> None:
         after_import("swift.megatron.utils", functools.partial(accuracy.padding, options.pad_multiple))
     if options.lift:
         after_import("megatron.core", optimizer_types.float64_as_float32)
+        for name in dtype_checks.MODULES:
+            after_import(name, functools.partial(dtype_checks.accept_float64, name))
         lift()
     follow_torch()  # now, before the trainer binds any of these functions to a name of its own
     finder, call = follower.Search(options, stack_of), torch.nn.Module.__call__

@@ -1,4 +1,4 @@
-"""Megatron's optimizers and DDP wrapper insist on CUDA float32 tensors. They alone are told that they have them."""
+"""Megatron's optimizers insist that `tensor.type()` is `torch.cuda.FloatTensor`. They alone are told that it is."""
 
 from __future__ import annotations
 
@@ -40,21 +40,3 @@ def float64_as_float32() -> None:
     """Under the lift."""
     _answer_optimizers()
     _substitutions["DoubleTensor"] = "FloatTensor"
-    float64_gradient_buffers()
-
-
-class _LiftedTorch:
-    """`torch`, for code that compares a dtype with float32. The lift sees calls, and no comparisons."""
-
-    float32 = float = torch.float64
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
-
-
-@patch
-def float64_gradient_buffers() -> None:
-    """Under the lift. A fork's DDP wrapper refuses an expert's `main_grad` that is not float32."""
-    from megatron.core.distributed import distributed_data_parallel
-
-    distributed_data_parallel.torch = _LiftedTorch()
