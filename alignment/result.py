@@ -127,6 +127,8 @@ class Finding(BaseModel):
     # For the verdict, and not stored: the rows that it accounts for, and a finding for each group of like rows.
     rows: SkipValidation[Sequence[Row]] = Field(default=(), exclude=True, repr=False)
     parts: list[Finding] = Field(default=[], exclude=True, repr=False)
+    # The cause as a sentence about one side, by that side's name. It replaces `cause` once that side is found at fault.
+    cause_by_side: dict[str, str] = Field(default={}, exclude=True, repr=False)
 
     @classmethod
     def of(cls, row: Row, cause: str, cause_kind: str) -> Finding:
