@@ -1,0 +1,1 @@
+"""The blind round: faults from public reports, written without sight of the code that explains differences."""
