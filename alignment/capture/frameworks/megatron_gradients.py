@@ -43,7 +43,8 @@ def _finalize(
     session: Session, original: token_count.Finalize, chunks: Sequence[Any], tokens: Any = None, **kwargs: Any
 ) -> None:
     if session.recorder.step > 1 or tokens is None or int(tokens) <= (ranks := session.stack.data_size):
-        return original(chunks, tokens, **kwargs)
+        original(chunks, tokens, **kwargs)
+        return
     factor = token_count.factor_applied(original, chunks, tokens, **kwargs)
     if factor == 1 or math.isclose(factor * ranks, 1):
         session.note(_UNDIVIDED)
