@@ -15,7 +15,8 @@ from alignment.compare.origins import locate
 from alignment.compare.outliers import rest_of
 from alignment.compare.policy import KnownDivergence, size_of
 from alignment.compare.shares import is_derived, is_share
-from alignment.compare.tree import BATCH, OPTIMIZER, ModuleTree, Origin, group
+from alignment.compare.tree import BATCH, OPTIMIZER, ModuleTree, Origin, group, optimizer_part
+from alignment.compare.upstream import Upstream
 from alignment.dump.keys import PARAMETER_KINDS, SUMMARY_KINDS, Key
 from alignment.dump.model import Dump
 from alignment.result import Finding, Row
@@ -37,13 +38,22 @@ def origins(
     An origin that one of `known` names is also explained part by part, so that the entry covers no second fault.
     """
     tree, findings = ModuleTree(reference, other), []
-    for origin in locate(tree, failing(rows), [row for row in rows if row.status == "waived"]):
+    located = locate(tree, failing(rows), [row for row in rows if row.status == "waived"])
+    for origin in (part for each in located for part in _optimizer_parts(each)):
         findings.append(finding := _explained(tree, origin, sides, isolated=True))
         first, *later = _parts(origin)
         if later and any(entry.matches(name) for entry in known for name in (finding.name, *map(_name, later))):
             lead = finding.model_copy(update={"rows": first.rows, "tensors": len(first.rows)})
             finding.parts = [lead, *(_explained(tree, part, sides, isolated=True) for part in later)]
     return findings
+
+
+def _optimizer_parts(origin: Origin) -> list[Origin]:
+    """Isolation passes on the rate and the clip factor, so a wrong one explains no wrong update."""
+    if origin.module != OPTIMIZER:
+        return [origin]
+    parts = group(origin.rows, (optimizer_part(row.key.kind, row.key.name) for row in origin.rows))
+    return [dataclasses.replace(origin, rows=part.rows) for part in parts]
 
 
 def _parts(origin: Origin) -> list[Origin]:
@@ -72,7 +82,21 @@ def first_divergence(reference: Dump, other: Dump, rows: Sequence[Row], sides: S
     tree = ModuleTree(reference, other)
     waived = [row for row in rows if row.status == "waived"]
     found = gather(tree, differing, {row.key: tree.owner(row.key) for row in differing}, waived, isolated=False)
-    return [_explained(tree, origin, sides, isolated=False) for origin in found[:_MOST_UNISOLATED]]
+    upstream, findings = Upstream(tree, rows), list[Finding]()
+    names = {row.key: _name(origin) for origin in found for row in origin.rows}
+    for origin in (part for each in found[:_MOST_UNISOLATED] for part in _independent_parts(each, upstream)):
+        source = upstream.of(origin)
+        earlier = names.get(source, source.name) if source else ""
+        findings.append(_explained(tree, origin, sides, isolated=False, upstream=earlier))
+    return findings
+
+
+def _independent_parts(origin: Origin, upstream: Upstream) -> list[Origin]:
+    """In free runs, a part of the optimizer stands alone only if no earlier difference can have made it."""
+    first, *later = _optimizer_parts(origin)
+    alone = [part for part in later if not upstream.of(part)]
+    taken = {row.key for part in alone for row in part.rows}
+    return [dataclasses.replace(first, rows=[row for row in origin.rows if row.key not in taken]), *alone]
 
 
 def unequal_bits(reference: Dump, other: Dump, rows: Sequence[Row], sides: Sides) -> list[Finding]:
@@ -118,17 +142,25 @@ def _name(origin: Origin) -> str:
     return first.name if origin.module == BATCH or (single and not whole_update) else origin.module
 
 
-def _explained(tree: ModuleTree, origin: Origin, sides: Sides, *, isolated: bool) -> Finding:
+def _explained(tree: ModuleTree, origin: Origin, sides: Sides, *, isolated: bool, upstream: str = "") -> Finding:
     finding, row = describe(tree, origin, sides, isolated=isolated), origin.rows[0]
     reference, other = _as_judged(tree.reference, tree.other, row)
-    cause = explain(Evidence(reference, other, sides, origin.module, origin.rows, isolated))
-    aside = f"; {row.detail}" if row.below and row.rule and not row.problem else ""
-    finding.cause, finding.cause_kind = cause.text + aside, cause.kind
+    cause = explain(Evidence(reference, other, sides, origin.module, origin.rows, isolated, upstream))
+    cause = cause.plus(f"; {row.detail}" if row.below and row.rule and not row.problem else "")
+    finding.cause, finding.cause_kind = cause.text, cause.kind
+    finding.cause_by_side = dict.fromkeys(("", *sides), cause.text) | dict(cause.by_side)
     finding.sides_at_fault = [cause.side] if cause.side else []
     a, b = (dump.tensors.get(row.key) for dump in (reference, other))
     if a and b:
         finding.heat_map = heat_map(a, b)
     return finding
+
+
+def blame(finding: Finding, sides: Sequence[str]) -> None:
+    """Say which sides are at fault. If that is one, the cause becomes a sentence about it."""
+    finding.sides_at_fault = list(sides)
+    if len(sides) == 1 and finding.cause in finding.cause_by_side.values():  # or a better cause has replaced it
+        finding.cause = finding.cause_by_side.get(sides[0], finding.cause)
 
 
 def _as_judged(reference: Dump, other: Dump, row: Row) -> tuple[Dump, Dump]:

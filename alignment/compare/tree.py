@@ -57,6 +57,11 @@ class ModuleTree:
         return BATCH if key.kind == "batch" else OPTIMIZER if key.phase == "update" else self.holder(key.name)
 
 
+def optimizer_part(kind: str, name: str) -> str:
+    """The rate, the clipping and the update itself are three pieces of code, and each can be a finding."""
+    return "" if kind != "optimizer" else "rate" if name == "optimizer.lr" else "clipping"
+
+
 def group(rows: Iterable[Row], owners: Iterable[str]) -> list[Origin]:
     origins: dict[str, Origin] = {}
     for row, owner in zip(rows, owners, strict=True):

@@ -60,7 +60,7 @@ def setting_of(dump: Dump, name: str) -> float | None:
     return float(value) if isinstance(value, int | float) else None
 
 
-def _scalar_rounding(dump: Dump) -> float:
+def scalar_rounding(dump: Dump) -> float:
     """What float32 scalars do to a step. Adam divides by 1 - beta, which magnifies the rounding of a beta near 1."""
     betas = [beta for name in ("adam_beta1", "adam_beta2") if (beta := setting_of(dump, name)) and 0 < beta < 1]
     return 2 * roundoff("float32") / (1 - max(betas, default=0.9))
@@ -120,7 +120,7 @@ class Updates:
             # The gradients' rounding reaches every element of the step through the clip factor.
             limit = max(limit, self._limit(*[Tensor(key, coarse, (), [])] * 2))
         if ends[0].dtype != "float64" or any(map(has_float32_scalars, self._dumps)):
-            limit += min(map(_scalar_rounding, self._dumps))
+            limit += min(map(scalar_rounding, self._dumps))
         all_gradients = self._isolated or len(history) == key.step
         stored = max(weight_rounding(stored_dtype(*each)) for each in zip((first, second), ends, strict=True))
         rate = min(learning_rate(dump, key.step) or 0.0 for dump in self._dumps)

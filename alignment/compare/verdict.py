@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from alignment.compare.acceptance import sort_findings
 from alignment.compare.policy import Policy, size_of
 from alignment.compare.shares import is_derived, is_objective
+from alignment.compare.tree import optimizer_part
 from alignment.dump.keys import PHASES, Key
 from alignment.result import Finding, Result, Row, Strength, Verdict, WorstAccepted
 
@@ -80,10 +81,8 @@ def _distinct(findings: Sequence[Finding]) -> list[Finding]:
     """In execution order. Several runs of one module show one fault, in each phase."""
     first: dict[tuple[object, ...], Finding] = {}
     for finding in findings:
-        first.setdefault(
-            (finding.name, finding.phase, finding.accepted, finding.is_fault, finding.isolated or finding.cause),
-            finding,
-        )
+        place = finding.name, finding.phase, optimizer_part(finding.kind, finding.tensor)
+        first.setdefault((*place, finding.accepted, finding.is_fault, finding.isolated or finding.cause), finding)
     return sorted(first.values(), key=lambda finding: (finding.step, PHASES.index(finding.phase)))
 
 

@@ -15,6 +15,7 @@ from alignment.baseline.store import Store, machine_key
 from alignment.case.identity import Written, as_written, identity
 from alignment.case.load import case_argument
 from alignment.case.plan import Plan
+from alignment.compare.findings import blame
 from alignment.compare.judge import judge
 from alignment.compare.limits import LIFTED_LIMIT
 from alignment.compare.parameters import ONE_RANKS
@@ -61,7 +62,7 @@ class Standing:
             else:
                 finding.baseline[side] = "moved earlier" if side in here else "matches"
         moved = [side for side, status in finding.baseline.items() if status == "moved"]
-        finding.sides_at_fault = moved or (here if len(here) == 1 else finding.sides_at_fault)
+        blame(finding, moved or (here if len(here) == 1 else finding.sides_at_fault))
 
     def findings(self, rows: list[Row], explained: bool) -> list[Finding]:
         """The first drift that comparing the sides cannot see, because both made it or the case accepts it."""

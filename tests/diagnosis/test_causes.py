@@ -79,14 +79,6 @@ def test_a_tiny_factor_is_given_with_all_its_digits(lifted):
     assert "paddle is 1.000001 times torch" in lifted.cause().text
 
 
-@pytest.mark.parametrize(("factor", "words"), [(4, "equals the EP size"), (0.25, "equals one over the EP size")])
-def test_a_factor_that_is_a_parallel_size_is_named(scene, factor, words):
-    scene.dumps[1].info["parallel"] = {"tp": 1, "sp": False, "ep": 4}
-    a = scene.normal(32, 16)
-    scene.add("grad", "m.weight", a, factor * a)
-    assert words in scene.cause().text
-
-
 def test_a_factor_that_is_a_ratio_of_token_counts_is_named(wide):
     counted = wide.batch()
     wide.add("output_grad", "m", 0.1 * counted, 0.1 * counted * 34 / 33)
@@ -251,7 +243,7 @@ def test_the_wrong_tensor_was_passed_on(scene):
     before = scene.add("input", "norm", scene.normal(2, 24, 16))
     after = scene.add("output", "norm", scene.normal(2, 24, 16))
     scene.add("input", "m", after, before)
-    assert scene.cause("model").text == "paddle has here the input of norm"
+    assert scene.cause("model").text == "paddle uses the input of norm, and torch the output of norm"
 
 
 def test_a_gradient_that_was_not_cleared(scene):

@@ -1,5 +1,7 @@
 """Hypotheses that recompute a module from its recorded inputs."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -249,3 +251,60 @@ def test_a_schedule_that_is_a_step_ahead(lifted):
     lifted.add("optimizer", "optimizer.lr", 0.0011, 0.0023)
     lifted.add("optimizer", "optimizer.lr", 0.0023, 0.0031, step=2)
     assert "paddle's schedule is one step ahead" in lifted.cause("optimizer").text
+
+
+def test_a_gradient_norm_that_leaves_out_one_ranks_experts(wide):
+    names = ["layers.0.attention.weight", *(f"layers.{n}.experts.{e}.weight" for n in (0, 1) for e in (0, 1))]
+    squares = np.array([np.square(wide.add("grad", name, wide.normal(8, 8))).sum() for name in [*names, "head.weight"]])
+    for name in (names[2], names[4], "head.weight"):
+        wide.dumps[0].tensors[Key(1, None, "grad", name)].pieces[0].rank = 1
+    wide.add("optimizer", "optimizer.grad_norm", np.sqrt(squares[[0, 1, 3, 5]].sum()), np.sqrt(squares.sum()))
+    text = "gradient norm: without the part of *.experts.* that rank 1 holds on torch, over all gradients on paddle"
+    assert wide.cause("optimizer").text == text
+
+
+def _cross_entropy(logits, labels, smoothing=0.0):
+    losses = np.log(np.exp(logits).sum(-1, keepdims=True)) - logits
+    picked = np.take_along_axis(losses, np.maximum(labels, 0)[..., None], -1)[..., 0]
+    return ((1 - smoothing) * picked + smoothing * losses.mean(-1)) * (labels >= 0)
+
+
+def _logits_and_labels(scene):
+    labels = np.where(np.arange(24) < 4, -100, scene.rng.integers(0, 40, (2, 24)))
+    scene.add("batch", "labels", labels)
+    return scene.add("output", "head", 3 * scene.normal(2, 24, 40)), labels
+
+
+def test_labels_that_are_shifted_twice(scene):
+    logits, labels = _logits_and_labels(scene)
+    again = np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=-100)
+    scene.add("output", "loss.per_token", _cross_entropy(logits, again) * (labels >= 0), _cross_entropy(logits, labels))
+    text = "shifted labels, for the loss at position t: label t+1 on torch, label t on paddle"
+    assert scene.cause("loss").text == text
+
+
+def test_label_smoothing(wide):
+    logits, labels = _logits_and_labels(wide)
+    wide.add("output", "loss.per_token", _cross_entropy(logits, labels), _cross_entropy(logits, labels, 0.1))
+    assert wide.cause("loss").text == "label smoothing: none on torch, 0.1 on paddle"
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+@pytest.mark.parametrize("tap", ["output", "input"])
+@pytest.mark.parametrize(
+    ("wrong", "text"),
+    [
+        (lambda gate, up: gate * (1 + np.vectorize(math.erf)(gate / 2**0.5)) / 2 * up, "silu on torch, gelu on paddle"),
+        (lambda gate, up: gate * up, "silu on torch, none on paddle"),
+        (lambda gate, up: silu(up) * gate, "silu of w1 on torch, silu of w3 on paddle"),
+    ],
+)
+def test_another_activation(wide, tap, wrong, text):
+    x = wide.add("input", "m", wide.normal(2, 24, 8))
+    gate, up = (x @ wide.add("weight", f"m.{name}.weight", wide.normal(12, 8) / 3).T for name in ("w1", "w3"))
+    down, hidden = wide.add("weight", "m.w2.weight", wide.normal(8, 12)), (silu(gate) * up, wrong(gate, up))
+    wide.add(tap, *(("m", *(each @ down.T for each in hidden)) if tap == "output" else ("m.w2", *hidden)))
+    assert wide.cause().text == f"the activation: {text}"

@@ -195,3 +195,9 @@ def test_a_reference_without_all_input_gradients_runs_again_before_isolation(sid
     both = sides({"info": {"input_grads": "unshared"}}, times(2.0, "output", EMBED))
     assert only(both.run()).name == EMBED
     assert [(each.side, bool(each.against)) for each in both.requests] == [("torch", False), ("paddle", True)]
+
+
+def test_another_clip_formula_hides_no_wrong_update(compare):
+    result = compare({}, PADDLES_CLIP | times(1.01, "updated", f"{ROUTER}.weight"))
+    assert [each.kind for each in result.findings] == ["optimizer", "updated"]
+    assert result.findings[0].cause_kind == "clipping"

@@ -6,9 +6,9 @@ import numpy as np
 
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.margins import differing_rows, margins, members
-from alignment.compare.explain.pair import Pair, View
+from alignment.compare.explain.pair import VARIED, Pair, View
 from alignment.compare.explain.registry import Group, hypothesis
-from alignment.compare.explain.related import neighbours
+from alignment.compare.explain.related import label, neighbours
 
 
 def _flipped(pair: Pair) -> str:
@@ -22,14 +22,21 @@ def _rows(values: np.ndarray) -> np.ndarray:
 
 @hypothesis(Group.CHOICES, rank=20)
 def borrowed(pair: Pair) -> Cause | None:
-    sources = [
-        next((name for name, values in neighbours(pair) if not differing_rows(values, view.values).any()), None)
+    sources = {
+        view.name: next(
+            (key for key, values in neighbours(pair, view) if not differing_rows(values, view.values).any()), None
+        )
         for view in pair.views
-    ]
-    if sources[1] is None:
-        return None
-    theirs = f", and {pair.reference.name} {sources[0]}" if sources[0] else ""
-    return Cause("source", f"{pair.other.name} uses {sources[1]}{theirs}")
+        if len(np.unique(np.sort(_rows(view.values)), axis=0)) >= VARIED
+    }
+    used = {side: label(pair.key, key) for side, key in sources.items() if key}
+    if len(used) == 2:
+        return pair.relation(
+            "source", lambda this, that: f"{this.name} uses {used[this.name]}, and {that.name} {used[that.name]}"
+        )
+    # A module may well pass on its child's choice, so that alone says nothing against a side.
+    alone = [side for side, key in sources.items() if key and not key.name.startswith(f"{pair.key.name}.")]
+    return Cause("source", f"only {alone[0]} uses {used[alone[0]]}") if alone else None
 
 
 @hypothesis(Group.CHOICES, rank=10)
@@ -71,8 +78,14 @@ def ranked_without_bias(pair: Pair) -> Cause | None:
             continue
         slack = 1e-6 * np.abs(scores).max()
         for name, vector in suspect.vectors(pair.key.name, scores.shape[-1]):
-            if _is_top(suspect, scores - vector, slack) and not _is_top(witness, scores - vector, slack):
-                return Cause("bias", f"{suspect.name} ranks the scores without {name}, and {witness.name} with it")
+            if (
+                _is_top(suspect, scores - vector, slack)
+                and _is_top(witness, scores, slack)
+                and not _is_top(suspect, scores, slack)
+            ):
+                text = f"{suspect.name} ranks the scores without {name}, and {witness.name} with it"
+                mirrored = f"{witness.name} ranks the scores with {name}, and {suspect.name} without it"
+                return Cause("bias", text, by_side={witness.name: mirrored})
     return None
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from alignment.compare.explain.boxes import WINDOW, read_box
 from alignment.compare.explain.evidence import Cause
-from alignment.compare.explain.pair import Pair, View, number
+from alignment.compare.explain.pair import Pair, View, number, slope
 from alignment.compare.explain.registry import Group, hypothesis
 from alignment.compare.shares import value_of
 from alignment.dump.model import Tensor, slabs
@@ -27,10 +29,24 @@ def learning_rate(pair: Pair) -> Cause | None:
         return None
     text = f"learning rate: {pair.each(number(pair.a.item()), number(pair.b.item()))}"
     for ahead, behind in pair.suspects:
-        following = read_box(behind.dump.tensors.get(pair.key._replace(step=pair.key.step + 1)))
-        if following is not None and following.shape == ahead.values.shape and pair.fits(following, ahead.values):
-            return Cause("schedule", f"{text}; {ahead.name}'s schedule is one step ahead")
+        if _is_ahead(pair, _schedule(pair, ahead), _schedule(pair, behind)):
+            mirrored = {behind.name: f"{text}; {behind.name}'s schedule is one step behind"}
+            return Cause("schedule", f"{text}; {ahead.name}'s schedule is one step ahead", by_side=mirrored)
     return Cause("schedule", text)
+
+
+def _schedule(pair: Pair, view: View) -> np.ndarray:
+    """The rates from this step on."""
+    rates = (value_of(view.dump.tensors.get(pair.key._replace(step=step))) for step in itertools.count(pair.key.step))
+    return np.array(list(itertools.takewhile(lambda rate: rate is not None, rates)))
+
+
+def _is_ahead(pair: Pair, ahead: np.ndarray, behind: np.ndarray) -> bool:
+    """In every step. In the first steps of a warm-up, twice the rate looks the same."""
+    steps = min(len(ahead), len(behind))
+    if steps < 2 or pair.close(slope(ahead[:steps], behind[:steps]) * behind[:steps], ahead[:steps]):
+        return False
+    return pair.fits(behind[1:steps], ahead[: steps - 1])
 
 
 def _clip_factors(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
@@ -58,21 +74,36 @@ def _squares(tensor: Tensor) -> float:
     return sum(math.nan if part is None else float(np.square(part).sum()) for part in parts)
 
 
+def _squares_by_rank(tensor: Tensor) -> Iterator[tuple[int, float]]:
+    """For a gradient that ranks hold in parts, or that one rank holds alone. A copied one belongs to no rank."""
+    if not any(piece.summand for piece in tensor.pieces) and (len(tensor.pieces) > 1 or not tensor.copies):
+        yield from ((piece.rank, _squares(tensor.part(piece))) for piece in tensor.pieces)
+
+
+def _groups(name: str, axes: int) -> list[str]:
+    parts = name.split(".")
+    names = {f"*.{part}.*" for part in parts[:-1] if not part.isdigit()}
+    names |= {".".join(parts[:n]) + ".*" for n in range(1, len(parts))}
+    return ["one-axis parameters"] * (axes == 1) + sorted(names)
+
+
 def _norm_formulas(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
     grads = [tensor for key, tensor in view.given.tensors.items() if key.kind == "grad" and key.step == pair.key.step]
     if not grads or sum(tensor.size for tensor in grads) > MAX_GRADIENT_ELEMENTS:
         return
-    total, groups = 0.0, dict[str, float]()
+    total, groups, held = 0.0, defaultdict[str, float](float), defaultdict[str, float](float)
+    has_ranks = any(piece.rank for tensor in view.dump.tensors.values() for piece in tensor.pieces)
     for tensor in grads:
-        square, parts = _squares(tensor), tensor.key.name.split(".")
+        square, names = _squares(tensor), _groups(tensor.key.name, len(tensor.shape))
         total += square
-        names = {f"*.{part}.*" for part in parts[:-1] if not part.isdigit()}
-        names |= {".".join(parts[:n]) + ".*" for n in range(1, len(parts))}
-        for name in ["one-axis parameters"] * (len(tensor.shape) == 1) + sorted(names):
-            groups[name] = groups.get(name, 0.0) + square
+        for name in names:
+            groups[name] += square
+        for rank, part in _squares_by_rank(view.dump.tensors.get(tensor.key, tensor)) if has_ranks else ():
+            for which in ("what", *(f"the part of {name} that" for name in names if name.startswith("*"))):
+                held[f"{which} rank {rank} holds"] += part
     yield "over all gradients", math.sqrt(total)
     yield "squared", total
-    for name, square in groups.items():
+    for name, square in (groups | held).items():
         # A group too small to show in the norm would match any small difference.
         if square / total > 1e4 * pair.roundoff and square < total:
             yield f"without {name}", math.sqrt(total - square)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -55,7 +56,7 @@ def _confined(pair: Pair, kind: str, where: str, region: np.ndarray) -> Cause | 
             return Cause(kind, f"{text}, where {view.name} is zero")
     if np.count_nonzero(a) > 2 and pair.fits((factor := float(slope(b, a))) * a, b):
         factor = pair.shorten(factor, lambda value: value * a, b)
-        return Cause(kind, f"{text}, where {pair.other.name} is {number(factor)} times {pair.reference.name}")
+        return pair.relation(kind, lambda this, _: f"{text}, where {pair.multiple(this, factor)}")
     return Cause(kind, text)
 
 
@@ -146,8 +147,20 @@ def one_rank(pair: Pair) -> Cause | None:
             held, where = pair.held_by(view, rank), f"the shard that rank {rank} holds on {view.name}"
             spans = all(along(wrong, axis).sum() > along(held, axis).sum() / 2 for axis in range(held.ndim))
             if spans and held.any() and (cause := _confined(pair, "ranks", where, held)):
-                return cause
+                # If the other side is at fault, this side's layout is a coincidence.
+                other = next(each.name for each in pair.views if each is not view)
+                part = _confined(pair, "ranks", _box_of(pair, held), held) or cause
+                return replace(cause, by_side={**cause.by_side, other: part.by_side.get(other, part.text)})
     return None
+
+
+def _box_of(pair: Pair, region: np.ndarray) -> str:
+    spans = {axis: along(region, axis).reshape(-1) for axis in range(region.ndim)}
+    return " and ".join(
+        f"{pair.unit(axis)}s {ranges(np.flatnonzero(span) + pair.box[axis].start)}"
+        for axis, span in spans.items()
+        if not span.all()
+    )
 
 
 @hypothesis(Group.PARTS, rank=60)
@@ -172,8 +185,8 @@ def some_tokens(pair: Pair) -> Cause | None:
     return _confined(pair, "tokens", f"{region.sum()} of {live} tokens", region) if region.sum() <= live / 4 else None
 
 
-def numbered_siblings(pair: Pair) -> str:
-    """For parameters such as `experts.3.up.weight`: which numbers differ, if others agree."""
+def numbered_siblings(pair: Pair, named: int = 0) -> str:
+    """For parameters such as `experts.3.up.weight`: which numbers differ, if not all but over `named` do."""
     match = re.fullmatch(r"(.*\.\d+\..*?(\w+))\.\d+(\..*)", pair.key.name)
     if not match or pair.evidence.module.startswith(f"{match[1]}."):  # the others are then no part of the evidence
         return ""
@@ -184,4 +197,6 @@ def numbered_siblings(pair: Pair) -> str:
 
     present = numbers([key.name for key in pair.reference.dump.tensors if key[:3] == pair.key[:3]])
     differing = numbers([row.key.name for row in pair.evidence.rows if row.key[:3] == pair.key[:3]])
-    return f"{match[2]} {ranges(np.array(sorted(differing)))} of {len(present)}" if differing < present else ""
+    if len(differing) <= named or not differing < present:
+        return ""
+    return f"{match[2]} {ranges(np.array(sorted(differing)))} of {len(present)}"

@@ -24,9 +24,16 @@ def absent(evidence: Evidence) -> Cause:
         return _unpaired(evidence, side)
     if evidence.rows[0].problem == FROZEN:
         count = len({row.key.name for row in evidence.rows if row.problem == FROZEN})
-        return Cause("frozen", f"frozen on {side}" + f" ({count:,} parameters)" * (count > 1), side)
+        cause = Cause("frozen", f"frozen on {side}", side, {holder: f"trained on {holder}, but frozen on {side}"})
+        return cause.plus(f" ({count:,} parameters)" * (count > 1))
     what = "gradient" if key.phase == "backward" else key.kind
-    return Cause("absent", f"no {what} on {side}, where {holder} has one", side)
+    mirrored = {holder: f"an extra {what} on {holder}, where {side} has none"}
+    return Cause("absent", f"no {what} on {side}, where {holder} has one", side, mirrored)
+
+
+def _lacks(evidence: Evidence, side: str, what: str) -> Cause:
+    holder = evidence.sides[side == evidence.sides[0]]
+    return Cause("absent", f"{side} has no {what}", side, {holder: f"only {holder} has {what}"})
 
 
 def _unpaired(evidence: Evidence, side: str) -> Cause:
@@ -35,13 +42,13 @@ def _unpaired(evidence: Evidence, side: str) -> Cause:
     lacked = lacked_modules(holder, lacking)
     names = list(dict.fromkeys(row.key.name for row in evidence.rows if row.key.name in lacked))
     if len(names) == 1:
-        return Cause("absent", f"{side} has no {names[0]}", side)
+        return _lacks(evidence, side, names[0])
     first, *others = dict.fromkeys(lacked[name] for name in names)
     more = f" or {others[0]}" if len(others) == 1 else f" or {len(others):,} more like it" if others else ""
     buffers = sum(holder.parameters[name].get("role") == "buffer" for name in names)
     counts = ((len(names) - buffers, "parameter"), (buffers, "buffer"))
     held = " and ".join(f"{count:,} {word}{'s' * (count > 1)}" for count, word in counts if count)
-    return Cause("absent", f"{side} has no {first}{more} ({held})", side)
+    return _lacks(evidence, side, f"{first}{more} ({held})")
 
 
 def length(evidence: Evidence, a: Tensor, b: Tensor) -> Cause:

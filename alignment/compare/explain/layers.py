@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -79,6 +80,12 @@ def _fit_eps(
     return eps, predict(eps)
 
 
+def _is_usual(eps: float) -> bool:
+    """An input that is scaled by c does just what eps / c**2 does, so an odd value is no sign of another epsilon."""
+    usual = (float(f"{eps:.1e}"), 2.0 ** round(math.log2(eps))) if eps else (0.0,)
+    return any(math.isclose(eps, each, rel_tol=1e-6) for each in usual)
+
+
 @hypothesis(Group.VALUES, rank=110)
 def norm_formula(pair: Pair) -> Cause | None:
     first = pair.best(_norms(pair, pair.reference), pair.a)
@@ -86,6 +93,8 @@ def norm_formula(pair: Pair) -> Cause | None:
     second = pair.best(formulas, pair.b)
     if not first or not second or first == second:
         return None
+    if first in dict(formulas) and pair.fits(dict(formulas)[first], pair.b):
+        return None  # one formula gives both sides, so it is their inputs that differ
     # Where all rows are about one size, an epsilon mimics a constant factor.
     settings = tuple(view.setting(pair.key.name, "eps") for view in pair.views)
     declared = first.eps != second.eps and (first.eps, second.eps) == settings
@@ -96,6 +105,8 @@ def norm_formula(pair: Pair) -> Cause | None:
     for field, subject in (("statistic", "norm statistic"), ("gain", "norm gain"), ("place", "norm epsilon")):
         if getattr(first, field) != getattr(second, field):
             return Cause("norm", f"{subject}: {pair.each(getattr(first, field), getattr(second, field))}")
+    if not all(form.eps == own or _is_usual(form.eps) for form, own in zip((first, second), settings, strict=True)):
+        return None
     values = (number(form.eps) if form.eps else "too small to show" for form in (first, second))
     return Cause(
         "epsilon", f"norm epsilon: {pair.each(*values)}" + ("" if declared else " (inferred from the tensors)")

@@ -99,11 +99,13 @@ def added_loss(pair: Pair) -> Cause | None:
     precision = max(8 * pair.roundoff, 0.0 if pair.evidence.isolated else pair.noise) * max(abs(first), abs(second))
     if precision > 1e-5 * abs(second - first):
         return None
-    side = pair.other if second > first else pair.reference
+    side, without = pair.suspects[second < first]
     for name, term in _other_losses(pair, side.given):
         weight = float(f"{abs(second - first) / term:.2g}") if term else 0.0
         if abs(weight * term - abs(second - first)) <= precision:
-            return Cause("term", f"the loss on {side.name} includes {number(weight)} times {name}")
+            amount = f"{number(weight)} times {name}"
+            mirrored = {without.name: f"the loss on {without.name} leaves out {amount}, which {side.name} includes"}
+            return Cause("term", f"the loss on {side.name} includes {amount}", by_side=mirrored)
     return None
 
 
@@ -151,6 +153,12 @@ def microbatch_weights(pair: Pair) -> Cause | None:
         return None
     for (suspect, witness), evened in zip(pair.suspects, (factors * counts, factors / counts), strict=True):
         if pair.close(evened.mean(), evened):
-            text = f"{suspect.name} weighs each microbatch equally, and {witness.name} each token"
-            return Cause("averaging", f"a mean of microbatch means: {text}")
+            return mean_of_means(suspect.name, witness.name)
     return None
+
+
+def mean_of_means(side: str, other: str) -> Cause:
+    """`side` takes the mean of its microbatches' means, and `other` the mean over all tokens."""
+    text = f"a mean of microbatch means: {side} weighs each microbatch equally, and {other} each token"
+    mirrored = f"a mean over all tokens: {other} weighs each token equally, and {side} each microbatch"
+    return Cause("averaging", text, by_side={other: mirrored})

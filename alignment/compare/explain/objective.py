@@ -9,6 +9,7 @@ import numpy as np
 from alignment.compare.explain.boxes import read_box
 from alignment.compare.explain.counts import batch_counts, microbatches
 from alignment.compare.explain.evidence import Cause
+from alignment.compare.explain.losses import mean_of_means
 from alignment.compare.explain.pair import Pair, View, number
 from alignment.compare.explain.registry import Group, hypothesis
 from alignment.compare.shares import LOSS, PER_TOKEN, is_objective, is_share, value_of
@@ -27,19 +28,40 @@ def objective_term(pair: Pair) -> Cause | None:
         holder, other = pair.views[term.side].name, pair.views[1 - term.side].name
         amount = f"{number(term.weight)} times {term.name}" + " in each microbatch" * (not term.by_share)
         if term.one_sided:
-            return Cause("term", f"a loss term is missing on {other}: the objective on {holder} includes {amount}")
-        return Cause("term", f"the weight of a loss term: {holder} adds {amount} more than {other} does")
+            return _one_sided(holder, other, f"includes {amount}")
+        mirrored = {other: f"the weight of a loss term: {other} adds {amount} less than {holder} does"}
+        return Cause(
+            "term", f"the weight of a loss term: {holder} adds {amount} more than {other} does", None, mirrored
+        )
+    if _is_one_factor(pair):
+        return None
     for suspect, witness in pair.suspects:
         mean = cross_entropy(witness.dump, pair.key.step, pair.key.micro)
         if mean is not None and pair.fits(np.full(pair.a.shape, mean), witness.values):
             size = suspect.values.item() - witness.values.item()
-            text = f"the objective on {suspect.name} adds {size:.3g} to the cross-entropy"
-            return Cause("term", f"a loss term is missing on {witness.name}: {text}")
+            return _one_sided(suspect.name, witness.name, f"adds {size:.3g} to the cross-entropy")
     if cross_entropy(pair.reference.dump, pair.key.step, pair.key.micro) is None:
         return None
-    size = pair.b.item() - pair.a.item()
-    more = f"{abs(size):.3g} {'more' if size > 0 else 'less'}"
-    return Cause("term", f"the terms beside the cross-entropy come to {more} on {pair.other.name}")
+
+    def sentence(this: View, that: View) -> str:
+        size = this.values.item() - that.values.item()
+        amount = f"{abs(size):.3g} {'more' if size > 0 else 'less'}"
+        return f"the terms beside the cross-entropy come to {amount} on {this.name}"
+
+    return pair.relation("term", sentence)
+
+
+def _one_sided(holder: str, other: str, what: str) -> Cause:
+    mirrored = {holder: f"an extra loss term on {holder}: its objective {what}, and that of {other} does not"}
+    return Cause("term", f"a loss term is missing on {other}: the objective on {holder} {what}", by_side=mirrored)
+
+
+def _is_one_factor(pair: Pair) -> bool:
+    """Whether the objectives have the same ratio in every microbatch, far more exactly than an added term would."""
+    keys = [pair.key._replace(micro=micro) for micro in microbatches(pair.reference.dump, pair.key.step)]
+    a, b = (np.array([value_of(view.dump.tensors.get(key)) for key in keys], float) for view in pair.views)
+    rounding = 8 * pair.roundoff
+    return len(keys) > 1 and bool(np.ptp(b / a) <= rounding <= pair.error * np.ptp(a) / np.abs(a).max() / 100)
 
 
 def _counted(view: View, step: int, micro: int) -> int:
@@ -70,7 +92,6 @@ def microbatch_shares(pair: Pair) -> Cause | None:
         for view, own in zip(pair.views, shares, strict=True)
     ]
     if set(ways) == {_EQUALLY, _BY_TOKENS}:
-        suspect, witness = (pair.views[ways.index(way)].name for way in (_EQUALLY, _BY_TOKENS))
-        return Cause("averaging", f"a mean of microbatch means: {suspect} weighs {_EQUALLY}, and {witness} each token")
+        return mean_of_means(*(pair.views[ways.index(way)].name for way in (_EQUALLY, _BY_TOKENS)))
     shown = (f"{view.values.item():.6g}" + f" ({way})" * bool(way) for view, way in zip(pair.views, ways, strict=True))
     return Cause("averaging", f"the share of microbatch {pair.key.micro} in the gradient: {pair.each(*shown)}")

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
 from alignment.compare.explain.boxes import read_box
+from alignment.compare.explain.decay import which_weights
 from alignment.compare.explain.evidence import Cause
-from alignment.compare.explain.pair import Pair, View, norm, number
+from alignment.compare.explain.pair import AS_GOOD, GAIN, Pair, View, norm, number, simplest
 from alignment.compare.explain.registry import Group, hypothesis
+from alignment.compare.updates import has_float32_scalars, scalar_rounding
+from alignment.dump.dtypes import roundoff
 from alignment.dump.keys import Key
 
 MAX_STEPS = 8
@@ -47,6 +52,7 @@ FITTED = (
     ("adam_beta2",),
     ("adam_beta1", "adam_beta2"),
 )
+ANY_NUMBER = ("learning_rate_factor", "clipping")  # these are computed, and the other fitted numbers are settings
 
 
 @dataclass(frozen=True)
@@ -117,11 +123,36 @@ def _fit(adam: Adam, names: tuple[str, ...], history: list[Step], actual: np.nda
     return adam
 
 
-def _candidates(pair: Pair, view: View, history: list[Step], actual: np.ndarray) -> Iterator[Adam]:
+@dataclass(frozen=True)
+class Update:
+    """One side's step, on a sample of the elements."""
+
+    history: list[Step]
+    actual: np.ndarray
+    rounding: float  # what is left when the formula is right
+    bound: float  # the most that a formula may leave
+
+    def miss(self, adam: Adam) -> float:
+        return norm(replay(adam, self.history) - self.actual)
+
+
+def _update(pair: Pair, view: View, sample: np.ndarray) -> Update | None:
+    history, actual = _history(pair, view, sample), view.values.reshape(-1)[sample]
+    if not history:
+        return None
+    rounding, gain = pair.roundoff * norm(actual), pair.gain
+    if has_float32_scalars(view.dump) or view.tensor.dtype != "float64":
+        rounding, gain = rounding + scalar_rounding(view.dump) * norm(actual - history[-1].weight) / 8, GAIN
+    return Update(history, actual, rounding, min(8 * rounding, norm((pair.a - pair.b).reshape(-1)[sample]) / gain))
+
+
+def _declared(view: View) -> dict[str, float]:
+    return {each.name: value for each in fields(Adam) if (value := view.setting("optimizer", each.name)) is not None}
+
+
+def _candidates(view: View, update: Update) -> Iterator[Adam]:
     """The declared optimizer, then each single departure from it: the discrete ones before the fitted ones."""
-    settings = {
-        field.name: value for field in fields(Adam) if (value := view.setting("optimizer", field.name)) is not None
-    }
+    settings = _declared(view)
     declared = Adam(**settings)  # type: ignore[arg-type]
     bases = list(dict.fromkeys((declared, replace(declared, weight_decay=0.0))))
     yield from bases
@@ -131,34 +162,29 @@ def _candidates(pair: Pair, view: View, history: list[Step], actual: np.ndarray)
             base, adam_beta1=float(np.float32(base.adam_beta1)), adam_beta2=float(np.float32(base.adam_beta2))
         )
     fitted = list(FITTED)
-    if history[0].clip is None and "adam_eps" in settings:
+    if update.history[0].clip is None and "adam_eps" in settings:
         # Scaling every gradient does just what another epsilon does, and the epsilon is known.
         fitted[fitted.index(("adam_eps",))] = ("clipping",)
-    for base in bases:
-        for names in fitted:
-            adam = _fit(base, names, history, actual)
-            for name in names if pair.close(replay(adam, history), actual) else ():
-                adam = _shortened(pair, adam, name, history, actual)
-            yield adam
+    for base, names in itertools.product(bases, fitted):
+        adam = _fit(base, names, update.history, update.actual)
+        if update.miss(adam) <= update.bound:
+            for name in names:
+                adam = _shortened(adam, name, update)
+            if all(name in ANY_NUMBER or _is_round(getattr(adam, name)) for name in names):
+                yield adam
 
 
-def _shortened(pair: Pair, adam: Adam, name: str, history: list[Step], actual: np.ndarray) -> Adam:
+def _shortened(adam: Adam, name: str, update: Update) -> Adam:
     def change(value: float) -> Adam:
         return replace(adam, **{name: value})  # type: ignore[arg-type]
 
-    return change(pair.shorten(getattr(adam, name), lambda value: replay(change(value), history), actual))
+    most = min(update.bound, AS_GOOD * update.miss(adam) + update.rounding)
+    return change(simplest(getattr(adam, name), lambda value: update.miss(change(value)) <= most))
 
 
-def _identify(pair: Pair, view: View, sample: np.ndarray) -> Adam | None:
-    history, actual = _history(pair, view, sample), view.values.reshape(-1)[sample]
-    if not history:
-        return None
-    # Nothing but the update's own few roundings is left when the formula is right.
-    bound = min(8 * pair.roundoff * norm(actual), norm((pair.a - pair.b).reshape(-1)[sample]) / pair.gain)
-    return next(
-        (adam for adam in _candidates(pair, view, history, actual) if norm(replay(adam, history) - actual) <= bound),
-        None,
-    )
+def _is_round(value: float) -> bool:
+    """People write settings in a few digits. A fit that needs more stands in for something else."""
+    return math.isclose(float(f"{value:.4g}"), value, rel_tol=2 * roundoff("float32"))
 
 
 @hypothesis(Group.VALUES, rank=70)
@@ -168,18 +194,39 @@ def adam_formula(pair: Pair) -> Cause | None:
     differing = np.flatnonzero(pair.a != pair.b)
     spread = np.linspace(0, pair.a.size - 1, min(SAMPLE, pair.a.size)).astype(np.intp)
     sample = np.union1d(spread, differing[:: max(1, len(differing) // SAMPLE)])
-    first = _identify(pair, pair.reference, sample)
-    second = first and _identify(pair, pair.other, sample)
-    if not first or not second or first == second:
-        return None
-    changes = [(field.name, getattr(first, field.name), getattr(second, field.name)) for field in fields(Adam)]
-    changes = [(name, x, y) for name, x, y in changes if x != y]
-    kind = next((word for word in ("decay", "clipping") if all(word in name for name, _, _ in changes)), "optimizer")
-    text = "; ".join(f"{_title(name)}: {pair.each(_show(x), _show(y))}" for name, x, y in changes)
-    single = all(
-        isinstance(x, float) and (np.float32(x).item() == y or np.float32(y).item() == x) for _, x, y in changes
-    )
-    return Cause(kind, f"{text} (rounded to float32)" if single else text)
+    found = []
+    for view in pair.views:
+        update = _update(pair, view, sample)
+        adam = update and next((each for each in _candidates(view, update) if update.miss(each) <= update.bound), None)
+        if not update or not adam:
+            return None
+        found.append((adam, update))
+    (first, ours), (second, theirs) = found
+    if theirs.miss(first) <= theirs.bound or ours.miss(second) <= ours.bound:
+        return None  # one formula gives both sides, so it is their inputs that differ
+    declared = [_declared(view) for view in pair.views]
+    for name in (each.name for each in fields(Adam) if declared[0].get(each.name) == declared[1].get(each.name)):
+        # Fitted values differ in their last digits. That is no difference if one of them does for both sides.
+        if theirs.miss(other := replace(second, **{name: getattr(first, name)})) <= theirs.bound:
+            second = other
+        elif ours.miss(other := replace(first, **{name: getattr(second, name)})) <= ours.bound:
+            first = other
+    return _contrast(pair, first, second) if first != second else None
+
+
+def _contrast(pair: Pair, first: Adam, second: Adam) -> Cause:
+    changes = {each.name: (getattr(first, each.name), getattr(second, each.name)) for each in fields(Adam)}
+    changes = {name: (x, y) for name, (x, y) in changes.items() if x != y}
+    larger = {
+        name: (x, y)
+        for name, (x, y) in changes.items()
+        if not (isinstance(x, float) and (np.float32(x).item() == y or np.float32(y).item() == x))
+    }
+    texts = {name: f"{_title(name)}: {pair.each(*map(_show, both))}" for name, both in (larger or changes).items()}
+    if "weight_decay" in larger and first.decay == second.decay == "decoupled":
+        texts["weight_decay"] += which_weights(pair, second.weight_decay - first.weight_decay)
+    kind = next((word for word in ("decay", "clipping") if all(word in name for name in texts)), "optimizer")
+    return Cause(kind, "; ".join(texts.values()) + " (rounded to float32)" * (not larger))
 
 
 def _title(name: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from alignment.compare.explain.evidence import Cause
-from alignment.compare.explain.pair import Pair
+from alignment.compare.explain.pair import Pair, is_varied
 from alignment.compare.explain.registry import Group, hypothesis
 
 SHIFTS = (1, -1, 2, -2, 3, -3, 4, -4)
@@ -38,9 +38,12 @@ def shift(pair: Pair) -> Cause | None:
     for axis, by in itertools.product(pair.sequence_axes, SHIFTS):
         a, b = np.moveaxis(pair.a, axis, 0), np.moveaxis(pair.b, axis, 0)
         source, target = (slice(None, -by), slice(by, None)) if by > 0 else (slice(-by, None), slice(None, by))
-        if len(a) > 2 * abs(by) and not pair.close(a[target], b[target]) and pair.fits(a[source], b[target]):
-            text = f"{pair.other.name} has at position t what {pair.reference.name} has at t{-by:+d}"
-            return Cause("shift", f"shifted positions: {text}")
+        if len(a) <= 2 * abs(by) or pair.close(a[target], b[target]) or not pair.fits(a[source], b[target]):
+            continue
+        if is_varied(a[source]):  # a mask that starts one token later looks shifted too
+            first, second = pair.evidence.sides
+            text = "shifted positions: {} has at position t what {} has at t{:+d}".format
+            return Cause("shift", text(second, first, -by), by_side={first: text(first, second, by)})
     return None
 
 
@@ -53,10 +56,16 @@ def permutation(pair: Pair) -> Cause | None:
         a, b = (np.moveaxis(values, axis, 0).reshape(size, -1) for values in (pair.a, pair.b))
         source = _nearest(a, b)
         if len(np.unique(source)) == size and pair.fits(a[source], b):
-            return Cause(
-                "permutation", f"the same {pair.unit(axis)}s in another order: {_describe(pair, source, axis)}"
-            )
+            return _reordered(pair, source, axis)
     return None
+
+
+def _reordered(pair: Pair, source: np.ndarray, axis: int) -> Cause:
+    same, (first, second) = f"the same {pair.unit(axis)}s in another order", pair.evidence.sides
+    text = _describe(pair, source, axis, (first, second))
+    mirrored = _describe(pair, np.argsort(source), axis, (second, first))
+    by_side = {first: f"{first} has {same}: {mirrored}", second: f"{second} has {same}: {text}"}
+    return Cause("permutation", f"{same}: {text}", by_side=by_side)
 
 
 def _nearest(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -80,22 +89,25 @@ def _known_orders(size: int, first: str, second: str) -> Iterator[tuple[str, np.
     yield "reversed", index[::-1]
 
 
-def _describe(pair: Pair, source: np.ndarray, axis: int) -> str:
+def _describe(pair: Pair, source: np.ndarray, axis: int, sides: tuple[str, str]) -> str:
+    """How the second side's order comes from the first's."""
     size, zero = len(source), pair.box[axis].start
     block = next(n for n in range(2, size + 1) if size % n == 0 and _repeats(source, n))
     within = f", within each block of {block}" if block < size else ""
     moved = np.flatnonzero(source[:block] != np.arange(block))
+    if len(moved) == 2 < block:
+        return f"{zero + moved[0]} and {zero + moved[1]} are swapped{within}"
     for margin in (0, 1):  # interleaving leaves the first and the last in place
         start, stop = max(0, moved[0] - margin), min(block, moved[-1] + 1 + margin)
         part = source[start:stop] - start
         where = within + (f", from {zero + start} to {zero + stop - 1}" if stop - start < block else "")
-        for name, order in _known_orders(len(part), *pair.evidence.sides):
+        for name, order in _known_orders(len(part), *sides):
             if np.array_equal(part, order):
                 return name + where
         if np.array_equal(part, np.roll(np.arange(len(part)), -part[0])):
             return f"rotated by {len(part) - part[0]}{where}"
     first = moved[0]
-    return f"{pair.other.name}'s {zero + first} is {pair.reference.name}'s {zero + source[first]}{within}"
+    return f"{sides[1]}'s {zero + first} is {sides[0]}'s {zero + source[first]}{within}"
 
 
 def _repeats(source: np.ndarray, block: int) -> bool:

@@ -23,6 +23,8 @@ MAX_NOISE = 0.1  # whatever the limit: a looser fit than this explains nothing
 GAIN, FLOAT64_GAIN = 4.0, 100.0
 SCALAR_ROUNDINGS = 64  # what summing a tensor into one number may lose
 AS_GOOD = 1.5  # a simpler formula wins unless it leaves this many times the residual
+MOST_CHANCE = 0.01  # that a single number matches a formula which has nothing to do with it
+VARIED = 4  # distinct values; masks and constants equal each other by chance
 
 
 def norm(values: np.ndarray) -> float:
@@ -39,6 +41,15 @@ def slope(target: np.ndarray, base: np.ndarray, axis: int | None = None) -> np.n
 def simplest(value: float, good: Callable[[float], bool]) -> float:
     """`value` in the fewest significant digits that are still `good`."""
     return next((short for digits in range(16) if good(short := float(f"{value:.{digits}e}"))), value)
+
+
+def digits_of(value: float) -> int:
+    """How many significant digits the value has, of the ten that are printed."""
+    return len(f"{abs(value):.9e}".partition("e")[0].replace(".", "").rstrip("0"))
+
+
+def is_varied(values: np.ndarray) -> bool:
+    return len(np.unique(values)) >= VARIED
 
 
 def number(value: float) -> str:
@@ -171,9 +182,11 @@ class Pair:
         self, kind: str, subject: str, formulas: Callable[[View], Iterable[tuple[str, np.ndarray]]]
     ) -> Cause | None:
         """Recompute each side from its own inputs, and report it when they follow different formulas."""
-        first = self.best(formulas(self.reference), self.a)
-        second = first and self.best(formulas(self.other), self.b)
-        return Cause(kind, f"{subject}: {self.each(first, second)}") if second and first != second else None
+        fitting = [[each for each in formulas(view) if self.fits(each[1], view.values)] for view in self.views]
+        if {label for label, _ in fitting[0]} & {label for label, _ in fitting[1]}:
+            return None  # one formula gives both sides, so it is their inputs that differ
+        first, second = self.best(fitting[0], self.a), self.best(fitting[1], self.b)
+        return Cause(kind, f"{subject}: {self.each(first, second)}") if first and second else None
 
     def contrast_numbers(
         self, kind: str, subject: str, formulas: Callable[[Pair, View], Iterable[tuple[str, float]]]
@@ -183,9 +196,33 @@ class Pair:
 
         def matching(view: View) -> Iterator[tuple[str, np.ndarray]]:
             actual = view.values.item()
-            return ((text, view.values) for text, x in formulas(self, view) if math.isclose(x, actual, rel_tol=sharp))
+            misses = [(text, abs(value - actual)) for text, value in formulas(self, view)]
+            # Among many formulas that all come near, one matches by chance.
+            near = len({round(miss / self.gap, 6) for _, miss in misses if miss <= self.gap / 2})
+            for text, miss in misses:
+                chance = 2 * near * max(miss, self.roundoff * abs(actual)) / self.gap
+                if miss <= sharp * abs(actual) and (near == 1 or chance <= MOST_CHANCE):
+                    yield text, view.values
 
         return self.contrast(kind, subject, matching)
+
+    def relation(self, kind: str, sentence: Callable[[View, View], str]) -> Cause:
+        """A cause that describes one side in terms of the other: `sentence(this side, that side)`."""
+        by_side = {this.name: sentence(this, that) for this, that in self.suspects}
+        return Cause(kind, by_side[self.other.name], by_side=by_side)
+
+    def multiple(self, this: View, factor: float) -> str:
+        """That the other side is `factor` times the reference, said about `this` side."""
+        if this is self.other:
+            return f"{this.name} is {number(factor)} times {self.reference.name}"
+        if digits_of(factor) < digits_of(1 / factor):
+            return f"{this.name} is {self.other.name} divided by {number(factor)}"
+        return f"{this.name} is {number(1 / factor)} times {self.other.name}"
+
+    def sum(self, this: View, sign: float) -> str:
+        """The start of a sentence about `this` side, where the other side has more than the reference if `sign` > 0."""
+        that, more = (self.reference, sign > 0) if this is self.other else (self.other, sign < 0)
+        return f"{this.name} is {that.name} {'plus' if more else 'minus'}"
 
     def each(self, first: object, second: object) -> str:
         return f"{first} on {self.reference.name}, {second} on {self.other.name}"

@@ -8,10 +8,9 @@ import numpy as np
 
 from alignment.compare.explain.confined import along, only_within, ranges, wrong_elements
 from alignment.compare.explain.evidence import Cause
-from alignment.compare.explain.pair import Pair, norm, number, slope
+from alignment.compare.explain.pair import Pair, View, norm, number, slope
 from alignment.compare.explain.registry import Group, hypothesis
-from alignment.compare.explain.rounding import narrower_types
-from alignment.dump.dtypes import roundoff
+from alignment.compare.explain.related import one_sided_source
 
 
 def _can_matter(pair: Pair, name: str, first: object, second: object) -> bool:
@@ -41,7 +40,9 @@ def setting(pair: Pair) -> Cause | None:
 def describe(pair: Pair) -> Cause:
     if pair.a.size == 1:
         return Cause("unknown", f"unknown; {pair.each(number(pair.a.item()), number(pair.b.item()))}")
-    return Cause("unknown", f"unknown; {', '.join(part for part in (_extent(pair), _character(pair)) if part)}")
+    extent = _extent(pair)
+    cause = pair.relation("unknown", lambda this, that: f"unknown; {extent}{_character(pair, this, that)}")
+    return cause.plus(f"; {copied}") if (copied := one_sided_source(pair)) else cause
 
 
 def _extent(pair: Pair) -> str:
@@ -54,15 +55,12 @@ def _extent(pair: Pair) -> str:
     return text
 
 
-def _character(pair: Pair) -> str:
-    factor = float(slope(pair.b, pair.a))
-    cosine = factor * norm(pair.a) / (norm(pair.b) or 1.0)
+def _character(pair: Pair, this: View, that: View) -> str:
+    factor = float(slope(this.values, that.values))
+    cosine = factor * norm(that.values) / (norm(this.values) or 1.0)
     if abs(cosine) < 0.3:
-        return "and the two sides are nearly unrelated"
-    if norm(factor * pair.a - pair.b) < 0.7 * pair.gap:
-        digits = max(3, 2 - int(math.log10(pair.error)))
-        return f"and on the whole {pair.other.name} is {factor:.{digits}g} times {pair.reference.name}"
-    for dtype in narrower_types(pair):
-        if "float8" not in dtype and roundoff(dtype) / 5 <= pair.error <= 2 * roundoff(dtype):
-            return f"by about as much as one rounding to {dtype} inside the module would give"
+        return ", and the two sides are nearly unrelated"
+    if abs(cosine) > 0.9 and norm(factor * that.values - this.values) < 0.7 * pair.gap:
+        digits = max(3, 2 - int(math.log10(min(pair.error, 1.0))))
+        return f", and on the whole {this.name} is {factor:.{digits}g} times {that.name}"
     return ""

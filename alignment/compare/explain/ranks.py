@@ -82,7 +82,8 @@ def one_ranks_share(pair: Pair) -> Cause | None:
             share = read_box(tensor, pair.box)
             if share is not None and share.any() and pair.fits(share, suspect.values):
                 text = f"{suspect.name} has only the share that rank {rank} holds on {witness.name}"
-                return Cause("reduction", f"never reduced over ranks: {text}")
+                mirrored = f"{witness.name} adds up its ranks, and {suspect.name} has only the share of rank {rank}"
+                return Cause("reduction", f"never reduced over ranks: {text}", by_side={witness.name: mirrored})
     return None
 
 

@@ -83,7 +83,8 @@ def _angles(pair: Pair, first: Rotation, second: Rotation, rates: np.ndarray, ot
     if (by := round(extra_start[0] / rates[0], 0) if rates[0] else 0) and _fits(
         pair, scaled * np.exp(1j * by * rates), second.after
     ):
-        return Cause("rotary", f"rotary positions: {pair.other.name}'s are {pair.reference.name}'s {by:+.0f}")
+        say, (ours, theirs) = "rotary positions: {}'s are {}'s {:+.0f}".format, pair.evidence.sides
+        return Cause("rotary", say(theirs, ours, by), by_side={ours: say(ours, theirs, -by)})
     if not _fits(pair, scaled * np.exp(1j * (extra_start + positions * extra_rate)), second.after):
         return None
     if np.abs(extra_rate).max() * len(positions) < np.abs(extra_start).max() / pair.gain:
@@ -94,7 +95,13 @@ def _angles(pair: Pair, first: Rotation, second: Rotation, rates: np.ndarray, ot
         return Cause("rotary", "rotary direction: the two sides turn opposite ways")
     text = _frequencies(pair, rates, other_rates)
     return Cause(
-        "rotary", text + (f"; the result is also {scale:.4g} times as long" if abs(scale - 1) > pair.noise else "")
+        "rotary",
+        text
+        + (
+            f"; the result is also {scale:.4g} times as long on {pair.other.name}"
+            if abs(scale - 1) > pair.noise
+            else ""
+        ),
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from alignment.compare.explain.evidence import Cause
-from alignment.compare.explain.pair import Pair, norm
+from alignment.compare.explain.pair import Pair, View, norm
 from alignment.compare.explain.registry import Group, hypothesis
 from alignment.dump.dtypes import DTYPES, decode, encode, roundoff
 
@@ -47,11 +47,16 @@ def narrower_dtype(pair: Pair) -> Cause | None:
             excess = np.abs(mine - theirs) - np.abs(rounded(theirs, dtype) - theirs)
             if norm(excess) * pair.gain <= pair.gap:
                 text = f"{suspect.name}'s values are {witness.name}'s rounded to {dtype}, a narrower dtype"
-                return Cause("narrow-dtype", text, suspect.name)
+                return _narrower(text, dtype, suspect, witness)
             if pair.error <= FEW_ROUNDINGS * roundoff(dtype) and _mantissas(mine) >= 8:
                 text = f"computed in a narrower dtype: every value on {suspect.name} is a {dtype} number"
-                return Cause("narrow-dtype", f"{text}, within a few roundings of {witness.name}'s", suspect.name)
+                return _narrower(f"{text}, within a few roundings of {witness.name}'s", dtype, suspect, witness)
     return None
+
+
+def _narrower(text: str, dtype: str, suspect: View, witness: View) -> Cause:
+    mirrored = {witness.name: f"{witness.name} does not round these values to {dtype}, and {suspect.name} does"}
+    return Cause("narrow-dtype", text, suspect.name, mirrored)
 
 
 @hypothesis(Group.LOST_PRECISION, rank=20)
@@ -65,7 +70,7 @@ def rounded_then_scaled(pair: Pair) -> Cause | None:
             # Twice as many: counting rounds them, which splits some in two.
             if _mantissas(suspect.values) <= 2 * possible <= _mantissas(witness.values) / 4:
                 text = f"{suspect.name}'s values were rounded to {dtype}, a narrower dtype, and then scaled"
-                return Cause("narrow-dtype", text, suspect.name)
+                return _narrower(text, dtype, suspect, witness)
     return None
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from alignment.compare.explain.counts import name_factor, setting_ratio
 from alignment.compare.explain.evidence import Cause, Evidence
-from alignment.compare.explain.pair import Pair, norm, number, slope
+from alignment.compare.explain.pair import Pair, is_varied, norm, number, slope
 from alignment.compare.explain.registry import Group, hypothesis
 from alignment.compare.sketches import factor_of
 from alignment.dump.model import Tensor
@@ -24,13 +25,18 @@ def zero(pair: Pair) -> Cause | None:
     for suspect, witness in pair.suspects:
         if not suspect.values.any():
             what = "the gradient" if pair.key.phase == "backward" else "every value"
-            return Cause("zero", f"{what} is zero on {suspect.name}, and not on {witness.name}")
+            mirrored = {witness.name: f"{witness.name} has non-zero values, where {what} is zero on {suspect.name}"}
+            return Cause("zero", f"{what} is zero on {suspect.name}, and not on {witness.name}", by_side=mirrored)
     return None
 
 
 @hypothesis(Group.VALUES, rank=120)
 def sign(pair: Pair) -> Cause | None:
-    return Cause("sign", "the sign is reversed") if pair.fits(-pair.a, pair.b) else None
+    return _reversed_sign(pair.evidence) if pair.fits(-pair.a, pair.b) else None
+
+
+def _reversed_sign(evidence: Evidence) -> Cause:
+    return Cause("sign", "the sign is reversed", by_side={s: f"the sign is reversed on {s}" for s in evidence.sides})
 
 
 @hypothesis(Group.VALUES, rank=130)
@@ -47,8 +53,11 @@ def constant_factor(pair: Pair) -> Cause | None:
     # Any two numbers have a ratio. It means something only if it is a known or a very round one.
     if not overdetermined(pair, 1) and not name and not (precision < 1e-5 and float(f"{shown:.2g}") == shown != 1):
         return None
-    text = f"constant factor: {pair.other.name} is {number(shown)} times {pair.reference.name}"
-    return Cause("factor", f"{text}, which equals {name}" if name else text)
+    cause = pair.relation("factor", lambda this, _: f"constant factor: {pair.multiple(this, shown)}")
+    if not name:
+        return cause
+    mirrored = f"constant factor: {pair.reference.name} is {pair.other.name} divided by {number(shown)}"
+    return replace(cause, by_side={pair.reference.name: mirrored}).plus(f", which equals {name}")
 
 
 def of_sketches(evidence: Evidence, a: Tensor, b: Tensor) -> Cause:
@@ -59,9 +68,11 @@ def of_sketches(evidence: Evidence, a: Tensor, b: Tensor) -> Cause:
             "unknown", "unknown; sketches show where the sides differ, but not how: capture this module's values"
         )
     if abs(factor + 1) <= row.limit:
-        return Cause("sign", "the sign is reversed")
+        return _reversed_sign(evidence)
     digits = 2 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)))
-    return Cause("factor", f"constant factor: {evidence.sides[1]} is {factor:.{digits}g} times {evidence.sides[0]}")
+    first, second = evidence.sides
+    mirrored = {first: f"constant factor: {first} is {1 / factor:.{digits}g} times {second}"}
+    return Cause("factor", f"constant factor: {second} is {factor:.{digits}g} times {first}", by_side=mirrored)
 
 
 @hypothesis(Group.VALUES, rank=180)
@@ -70,11 +81,7 @@ def constant_offset(pair: Pair) -> Cause | None:
     if not overdetermined(pair, 1) or not pair.fits(pair.a + offset, pair.b):
         return None
     offset = pair.shorten(offset, lambda value: pair.a + value, pair.b)
-    return Cause("offset", f"constant offset: {_plus(pair, offset)} {number(abs(offset))}")
-
-
-def _plus(pair: Pair, amount: float) -> str:
-    return f"{pair.other.name} is {pair.reference.name} {'plus' if amount > 0 else 'minus'}"
+    return pair.relation("offset", lambda this, _: f"constant offset: {pair.sum(this, offset)} {number(abs(offset))}")
 
 
 def _rows(pair: Pair) -> tuple[np.ndarray, np.ndarray]:
@@ -105,8 +112,20 @@ def row_factors(pair: Pair) -> Cause | None:
         for (suspect, witness), uneven, even in zip(pair.suspects, (second, first), (first, second), strict=True):
             if len(even) > 2 and pair.close(even.mean(), even) and np.ptp(uneven) > pair.gain * np.ptp(even):
                 text = f"{even.mean():.3g} on {witness.name}, and {_span(uneven)} on {suspect.name}"
-                return Cause("normalisation", f"not normalised on {suspect.name}: each {row}'s {measure} is {text}")
-    return Cause("row-factors", f"each {row} is scaled by a factor of its own, {_span(factors[live])}")
+                text = f"each {row}'s {measure} is {text}"
+                mirrored = {witness.name: f"normalised on {witness.name} only: {text}"}
+                return Cause("normalisation", f"not normalised on {suspect.name}: {text}", by_side=mirrored)
+    return _each_scaled(pair, "row-factors", row, factors[live])
+
+
+def _each_scaled(pair: Pair, kind: str, unit: str, factors: np.ndarray) -> Cause:
+    by_side = {
+        side: f"on {side}, each {unit} is scaled by a factor of its own, {_span(own)}"
+        for side, own in zip(pair.evidence.sides, (1 / factors, factors), strict=True)
+        if np.isfinite(own).all()
+    }
+    ratio = f"{pair.other.name} is {_span(factors)} times {pair.reference.name}"
+    return Cause(kind, f"each {unit} is scaled by a factor of its own: {ratio}", by_side=by_side)
 
 
 @hypothesis(Group.PARTS, rank=90)
@@ -115,8 +134,7 @@ def channel_factors(pair: Pair) -> Cause | None:
     factors, live = slope(b, a, axis=0), a.any(axis=0)
     if not _needs_all(pair, factors[0, live]) or not pair.fits(factors * a, b):
         return None
-    unit = pair.unit(pair.a.ndim - 1)
-    return Cause("channel-factors", f"each {unit} is scaled by a factor of its own, {_span(factors[0, live])}")
+    return _each_scaled(pair, "channel-factors", pair.unit(pair.a.ndim - 1), factors[0, live])
 
 
 @hypothesis(Group.PARTS, rank=100)
@@ -125,7 +143,10 @@ def channel_offsets(pair: Pair) -> Cause | None:
     offsets = (b - a).mean(axis=0)
     if not overdetermined(pair, len(offsets)) or not pair.fits(a + offsets, b):
         return None
-    return Cause("offset", f"each {pair.unit(pair.a.ndim - 1)} is offset by an amount of its own, {_span(offsets)}")
+    text = f"each {pair.unit(pair.a.ndim - 1)} is offset by an amount of its own"
+    amounts = zip(pair.evidence.sides, (-offsets, offsets), strict=True)
+    by_side = {side: f"on {side}, {text}, {_span(own)}" for side, own in amounts}
+    return Cause("offset", f"{text}, {_span(offsets)}", by_side=by_side)
 
 
 @hypothesis(Group.VALUES, rank=280)
@@ -134,8 +155,9 @@ def clamp(pair: Pair) -> Cause | None:
         low, high = suspect.values.min(), suspect.values.max()
         clamped = np.clip(witness.values, low, high)
         cut = np.count_nonzero(clamped != witness.values)
-        if 2 <= cut <= clamped.size - 2 and low < high and pair.fits(clamped, suspect.values):
+        if 2 <= cut <= clamped.size - 2 and pair.fits(clamped, suspect.values) and is_varied(suspect.values):
             ends = (("below", low, witness.values.min() < low), ("above", high, witness.values.max() > high))
             bounds = " and ".join(f"{word} at {bound:.6g}" for word, bound, acts in ends if acts)
-            return Cause("clamp", f"{suspect.name}'s values are {witness.name}'s clamped {bounds}")
+            mirrored = {witness.name: f"not clamped on {witness.name}; {suspect.name}'s values are clamped {bounds}"}
+            return Cause("clamp", f"{suspect.name}'s values are {witness.name}'s clamped {bounds}", by_side=mirrored)
     return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable
@@ -36,6 +35,10 @@ def explain(evidence: Evidence) -> Cause:
         shape = common_shape(a, b)
         if shape is None:
             return form.shape(evidence, a, b)
+        if evidence.upstream:
+            return Cause(
+                "unknown", f"unknown; its inputs already differ, so it may only follow from {evidence.upstream}"
+            )
         if a.is_sketched or b.is_sketched:
             return scaling.of_sketches(evidence, a, b)
         if not a.has_values or not b.has_values:
@@ -64,9 +67,10 @@ def _explain_values(evidence: Evidence, shape: Shape, a: Tensor, b: Tensor) -> C
             cause = _first(Group.VALUES, pair, *checks) or unknown
         else:
             cause = _first(Group.VALUES, pair, *checks) or _first(Group.PARTS, pair) or pattern.describe(pair)
-    notes = [f"only in {some}"] if (some := confined.numbered_siblings(pair)) else []
+    some = confined.numbered_siblings(pair, named=2 if cause.kind == "source" else 0)
+    notes = [f"only in {some}"] if some else []
     notes += [f"judged on {pair.a.size:,} of its {a.size:,} elements, around the worst"] if others else []
-    return dataclasses.replace(cause, text="; ".join([cause.text, *notes]))
+    return cause.plus("".join(f"; {note}" for note in notes))
 
 
 def _windows(shape: Shape, worst: tuple[int, ...] | None) -> list[Slab]:
