@@ -40,7 +40,7 @@ def sort_findings(findings: Sequence[Finding], rows: Sequence[Row], policy: Poli
         if isinstance(entry, BitWaiver):
             result.notes.append(f"the waiver of {entry.name} covers no unequal tensor")
         else:
-            result.failing.append(_no_longer_occurs(entry))
+            result.failing.append(no_longer_occurs(entry))
     return result
 
 
@@ -124,7 +124,7 @@ def _most_carried(accepted: Sequence[Finding]) -> float:
     return min(CARRY * size, max(_LARGE, _LARGE_CARRY * size))
 
 
-def _no_longer_occurs(entry: Waiver | KnownDivergence) -> Finding:
+def no_longer_occurs(entry: Waiver | KnownDivergence) -> Finding:
     section, phase = ("waive", None) if isinstance(entry, Waiver) else ("known", entry.phase)
     cause = f"listed under `{section}` ({entry.reason}), but it no longer occurs; remove it from the case"
     return Finding(step=1, phase=phase or "forward", name=entry.name, cause=cause, cause_kind="no_longer_occurs")
