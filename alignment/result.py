@@ -72,6 +72,29 @@ class Bits(BaseModel):
     of: int
     max_ulps: Number
     nearer_truth: str | None = None  # a side's name
+    kind: Literal["code", "kernel"] | None = None  # of the first operation whose bits differ; only `code` can be mended
+    first_operation: str = ""  # the same in words
+
+
+class Place(BaseModel):
+    """A line of a side's code, and the operation that it ran."""
+
+    file: str
+    line: int
+    op: str
+    code: str
+
+
+class Excerpt(BaseModel):
+    file: str
+    first_line: int
+    lines: list[str]
+
+
+class ModuleClass(BaseModel):
+    name: str
+    file: str
+    line: int  # of its `forward`; 0 if that is not Python
 
 
 class HeatMap(BaseModel):
@@ -123,6 +146,12 @@ class Finding(BaseModel):
     heat_map: HeatMap | None = None
     text: dict[str, str] = {}  # side -> its tokens around the place where the data differs
     recipe: dict[str, RecipeKey] = {}  # by side
+    # Each of the next four is by side.
+    classes: dict[str, ModuleClass] = {}
+    source: dict[str, list[Place]] = {}  # where the sides part: up to three places, best first
+    last_shared: dict[str, Place] = {}  # the last value that both have. One from a tap has only `op`, the tap's name
+    excerpts: dict[str, list[Excerpt]] = {}  # the code around those places
+    source_note: str = ""  # why `source` is empty, or in which other module it was traced
     accepted: str | None = None  # the reason that the case gives for it
     # For the verdict, and not stored: the rows that it accounts for, and a finding for each group of like rows.
     rows: SkipValidation[Sequence[Row]] = Field(default=(), exclude=True, repr=False)

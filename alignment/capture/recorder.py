@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from alignment.pairing.pairer import Pairer
 from alignment.pairing.scaling import factor_between
 from alignment.pairing.sites import Layout, Site
 from alignment.spec.capture import Selection
+
+if TYPE_CHECKING:
+    from alignment.capture.tracing.tracer import Tracer
 
 _GRADIENTS = {"input": "input_grad", "output": "output_grad"}
 
@@ -67,6 +70,7 @@ class Recorder:
         # so activation gradients are shown as if it were 1. The run keeps its own scale.
         self.scales: dict[int | None, float] = {}
         self.has_token_losses = False
+        self.tracer: Tracer | None = None
         self._found_scales: dict[tuple[int, int | None], float] = {}
 
     @property
@@ -103,11 +107,14 @@ class Recorder:
         if not any(self.selection.has_name(site.name) for site in paired):
             return self.adapter.idle(tensor)
 
-        def backward(grad: Any) -> Any:
+        def rescaled(grad: Any) -> Any:
             scale = self._scale(key._replace(kind=_GRADIENTS[kind]), grad, paired, gradient_view)
             shown = grad if scale == 1 else grad / scale
             pinned = self._observe(key._replace(kind=_GRADIENTS[kind]), shown, paired, gradient_view)
             return grad if pinned is shown else pinned if scale == 1 else pinned * scale
+
+        def backward(grad: Any) -> Any:
+            return self._traced(key._replace(kind=_GRADIENTS[kind]), grad, paired, lambda: rescaled(grad))
 
         def forward(value: Any) -> Any:
             return self._observe(key, value, paired, view, record=record)
@@ -126,6 +133,8 @@ class Recorder:
         if not self.paused and self.selection.wants(self.step, kind, key.name):
             site = Site(key.name, name, owner=None if kind in SUMMARY_KINDS else name)
             self.writer.add(self._label(key, site, dtype, ()), encode(np.asarray(value), dtype), self._host)
+            if self.tracer:
+                self.tracer.number(key._replace(name=self.prefix + key.name), value)
 
     def pinned(self, kind: str, name: str, value: float, dtype: str) -> float:
         """The number to carry on with: in isolation, the reference's of this step."""
@@ -157,6 +166,14 @@ class Recorder:
 
     def _observe(self, at: Key, tensor: Any, sites: Sequence[Site], view: View | None, record: bool = True) -> Any:
         """`at` has no name: each site gives its own."""
+        return self._traced(at, tensor, sites, lambda: self._record_and_pin(at, tensor, sites, view, record))
+
+    def _traced(self, at: Key, tensor: Any, sites: Sequence[Site], observe: Callable[[], Any]) -> Any:
+        if not self.tracer:
+            return observe()
+        return self.tracer.tap([at._replace(name=self.prefix + site.name) for site in sites], tensor, observe)
+
+    def _record_and_pin(self, at: Key, tensor: Any, sites: Sequence[Site], view: View | None, record: bool) -> Any:
         sites = [site for site in sites if self.selection.wants(at.step, at.kind, site.name)]
         reduced = (self.writer.digests_only or self.writer.sketch) and at.kind != "choice"
         if reduced and not (self.reference or view):

@@ -22,8 +22,11 @@ from alignment.capture.recorder import Recorder
 from alignment.capture.roles.attach import attach_taps
 from alignment.capture.stack import Stack
 from alignment.capture.taps import Scope, Taps
+from alignment.capture.tracing.lines import definition_of
+from alignment.capture.tracing.tracer import Tracer
 from alignment.capture.update import Update
 from alignment.dump.checkpoint import open_checkpoint
+from alignment.dump.classes import OPTIMIZER, Definition, write_classes
 from alignment.dump.writer import DumpWriter
 from alignment.errors import AlignError
 from alignment.pairing.pairer import Pairer
@@ -40,6 +43,7 @@ class Session:
         self.info: dict[str, Any] = {"backend": "capture", **stack.facts()}
         self.recorder = self._open()
         self.recorder.paused = True
+        self.recorder.tracer = Tracer(self) if options.trace else None
         self.objective, self.update = Objective(self), Update(self)
         self.parameters: list[Parameter] = []
         self.settings: dict[str, dict[str, Any]] = {}  # module name -> what could explain a difference, such as eps
@@ -48,6 +52,7 @@ class Session:
         self.in_forward = self.in_step = self.done = self.has_labels = False
         self._notes: dict[str, None] = {}
         self._taps: dict[int, Taps] = {}  # by each of its modules
+        self._classes: dict[str, Definition] = {}
         self._buffers: list[UnrecordedBuffers] = []
         self._forwards: collections.Counter[object] = collections.Counter()  # of this step, by pipeline chunk
         self._calls: collections.Counter[tuple[str, str]] = collections.Counter()
@@ -81,6 +86,7 @@ class Session:
         names = Names(stack, self.options.names)
         self.parameters += (parameters := find_parameters(names, self.recorder))
         self._buffers.append(UnrecordedBuffers(stack, parameters))
+        self._classes |= {native: definition_of(module, "forward") for native, module in stack.modules.items()}
         taps = Taps(self, names)
         self._taps |= dict.fromkeys(map(id, stack.modules.values()), taps)
         attach_taps(taps)
@@ -137,6 +143,8 @@ class Session:
         recorder.micro = earlier * stack.data_size + stack.data_rank if self.merged else earlier
         if not earlier and not chunk[1]:
             recorder.parameters("weight", ((each.tensor, each.sites) for each in parameters))
+        if recorder.tracer:
+            recorder.tracer.begin_microbatch()
         fields = fields_of(stack, call)
         self.has_labels = "labels" in fields
         recorder.has_token_losses |= stack.takes_shifted_labels  # on every stage of a pipeline
@@ -199,6 +207,8 @@ class Session:
         finally:
             self.in_step = False
         self.update.finish(optimizer)
+        if recorder.tracer:
+            recorder.tracer.end_step()
         self.done = recorder.step == self.options.last_step
         recorder.step, recorder.paused, self.update = recorder.step + 1, True, Update(self)
         self._forwards.clear()
@@ -206,6 +216,7 @@ class Session:
 
     def _describe(self, optimizer: Any, settings: dict[str, Any]) -> None:
         limit = {} if self.update.clip_limit is None else {"clip_grad": self.update.clip_limit}
+        self._classes[OPTIMIZER] = definition_of(optimizer, "step")
         self.settings["optimizer"] = settings | limit
         if taken := self.stack.steps_taken(optimizer):
             self.info["resumed_after"] = taken
@@ -240,6 +251,9 @@ class Session:
             "notes": list(self._notes),
         }
         settings = {recorder.prefix + recorder.name(name): each for name, each in self.settings.items()}
+        write_classes(Path(options.out), recorder.writer.rank, self._classes)
+        if recorder.tracer:
+            recorder.tracer.write(Path(options.out), recorder.writer.rank)
         recorder.writer.finish(info, settings, parameters=self._parameter_table(), into=into)
 
     def _parameter_table(self) -> dict[str, dict[str, str]]:

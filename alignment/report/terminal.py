@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from alignment.report import recipes
-from alignment.report.wording import accepted, alike, count
+from alignment.report.wording import accepted, alike, count, location
 from alignment.result import REPORT_FILE, Finding, Result
 
 _IN_FULL = 8
@@ -95,6 +95,23 @@ def _details(finding: Finding) -> Iterator[str]:
         worst = f"; worst at {finding.worst_index}" if finding.worst_index else ""
         yield f"  {'error':{label}}  {error}{limit}{worst}"
     yield f"  {'cause':{label}}  {finding.cause}"
+    yield from _source(finding, label)
+
+
+def _source(finding: Finding, label: int) -> Iterator[str]:
+    """Each side's best line, and where its others are. Without a line, the module's class."""
+    for side in dict.fromkeys([*finding.classes, *finding.source]):
+        if places := finding.source.get(side):
+            yield f"  {side:{label}}  {location(places[0].file, places[0].line)}  ({places[0].op})"
+            yield from [f"  {'':{label}}    {places[0].code}"] * bool(places[0].code)
+            others = [location(each.file, each.line, after=places[0].file) for each in places[1:]]
+            if others and finding.cause_kind == "unknown":
+                yield f"  {'':{label}}  then {', '.join(others)}"
+        else:
+            found = finding.classes[side]
+            yield f"  {side:{label}}  {location(found.file, found.line)}  (class {found.name})"
+    if finding.source_note:
+        yield f"  {'note':{label}}  {finding.source_note}"
     yield from (f"  {name:{label}}  {line}" for name, line in recipes.details(finding))
 
 

@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from alignment.errors import ExitStatus
@@ -130,6 +131,15 @@ def sides_of(finding: Finding) -> list[str]:
 
 def blamed(finding: Finding) -> list[str]:
     return finding.sides_at_fault or [side for side, state in finding.baseline.items() if state == "moved"]
+
+
+def location(file: str, line: int, *, after: str = "") -> str:
+    """`file:line`, as editors and terminals open it. `after` is a file that has just been named."""
+    if file == after:
+        return f"line {line}"
+    path = Path(file)
+    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return f"{shown}:{line}" if line else str(shown)
 
 
 def clip(text: str, limit: int) -> str:

@@ -1,9 +1,10 @@
-"""The three instruments in order: lift, isolate, arbitrate."""
+"""The instruments in order: lift, isolate, arbitrate, descend."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -18,10 +19,13 @@ from alignment.compare.policy import Policy
 from alignment.compare.scalar_drift import CEILING, ScalarDrift, is_inherited, may_drift
 from alignment.compare.shares import is_share, reweighing
 from alignment.compare.verdict import Comparison, all_bitwise, decide
+from alignment.descent.findings import Precision
+from alignment.descent.modules import add_classes, key_of
 from alignment.dump.keys import SUMMARY_KINDS, Key
 from alignment.dump.model import Dump, Tensor
 from alignment.errors import AlignError
 from alignment.result import Finding, Row
+from alignment.run.descent import Conditions, trace_origins
 from alignment.run.runner import Request, Runner
 
 Pair = tuple[Dump, Dump]
@@ -66,6 +70,7 @@ class Diagnostician:
         self._reweigh: tuple[tuple[int, int, float], ...] = ()
         self._drift: ScalarDrift | None = None
         self._isolations: dict[tuple[int, ...], Pair | AlignError] = {}
+        self._traceable: list[tuple[list[Finding], Conditions]] = []
         self._labels: Counter[str] = Counter()
 
     def diagnose(self, own: dict[str, Dump], lifted: dict[str, Dump]) -> Diagnosis:
@@ -77,8 +82,23 @@ class Diagnostician:
             self._native(own[first], own[second], diagnosis)
         elif self._wants_bits(diagnosis):
             reference, isolated = self._isolate(lifted[first], self._first_steps(), "bits")
-            self._add_unequal_bits(reference, isolated, judge(reference, isolated), diagnosis)
+            found = self._add_unequal_bits(reference, isolated, judge(reference, isolated), diagnosis)
+            self._may_trace(found, reference, (reference, isolated), self._first_steps(), "lifted")
+        add_classes((each for finding in diagnosis.findings for each in (finding, *finding.parts)), lifted)
+        self._descend(diagnosis)
         return diagnosis
+
+    def _may_trace(self, found: list[Finding], reference: Dump, pair: Pair, steps: list[int], at: Precision) -> None:
+        self._traceable.append((found, Conditions(reference, dict(zip(self._sides, pair, strict=True)), steps, at)))
+
+    def _descend(self, diagnosis: Diagnosis) -> None:
+        """Only for what fails the case, so that a known divergence costs a passing run nothing."""
+        failed = set(map(id, decide(diagnosis.comparison, self._policy).findings)) if diagnosis.findings else set()
+        for found, conditions in self._traceable:
+            if wanted := [each for finding in found for each in (finding, *finding.parts) if id(each) in failed]:
+                label, reference = self._unused("traced"), conditions.reference
+                request = functools.partial(self._request, label=label, reference=reference)
+                trace_origins(self._runner, wanted, conditions, request)
 
     def _lifted(self, reference: Dump, other: Dump) -> Diagnosis:
         rows = self._for_faults.apply(judge(reference, other))
@@ -130,7 +150,8 @@ class Diagnostician:
         diagnosis.findings = first_divergence(reference, other, lengths, self._sides)
         for limit in (LIFTED_LIMIT, _FAINT_LIMIT):
             diagnosis.isolated = self._judge_isolated(pair, limit)
-            diagnosis.findings += self._origins(*pair, diagnosis.isolated)
+            diagnosis.findings += (found := self._origins(*pair, diagnosis.isolated))
+            self._may_trace(found, pair[0], pair, steps, "lifted")
             if diagnosis.findings or self._waivers_explain(diagnosis):
                 break
         else:
@@ -166,10 +187,13 @@ class Diagnostician:
         a, b = self._measure(reference, steps)
         judged = arbitrate(a, b)
         logic, native = (self._for_faults.apply(rows) for rows in (judged.logic, judged.native))
-        diagnosis.findings += self._origins(a.truth, b.truth, logic)
-        for origin in self._origins(a.native, b.native, native):
+        diagnosis.findings += (found := self._origins(a.truth, b.truth, logic))
+        self._may_trace(found, a.native, (a.truth, b.truth), steps, "lifted")
+        found = self._origins(a.native, b.native, native)
+        self._may_trace(found, a.native, (a.native, b.native), steps, "native")
+        for origin in found:
             for finding in (origin, *origin.parts):
-                if side := judged.lossy.get(_key(finding)):
+                if side := judged.lossy.get(key_of(finding)):
                     finding.sides_at_fault = [side]
             diagnosis.findings.append(origin)
         # The free runs drift apart by flipped choices, which proves nothing; a NaN, hole or dtype in them still counts.
@@ -184,9 +208,11 @@ class Diagnostician:
             unequal = {row.key for row in free if row.status != "bitwise"}
             diagnosis.rows = [row._replace(status="rounding") if row.key in unequal else row for row in diagnosis.rows]
         if self._wants_bits(diagnosis):
-            for finding in self._add_unequal_bits(a.native, b.native, native, diagnosis):
+            found = self._add_unequal_bits(a.native, b.native, native, diagnosis)
+            self._may_trace(found, a.native, (a.native, b.native), steps, "native")
+            for finding in found:
                 if finding.bits:
-                    finding.bits.nearer_truth = nearer_truth(a, b, _key(finding))
+                    finding.bits.nearer_truth = nearer_truth(a, b, key_of(finding))
         diagnosis.notes.append(
             f"each side's noise against a lifted run was held to the other's; the largest ratio between the sides' "
             f"noises is {judged.largest_ratio:.1f}"
@@ -276,7 +302,3 @@ class Diagnostician:
 
 def _lacks_input_gradients(dump: Dump) -> bool:
     return dump.info.get("input_grads") == "unshared"
-
-
-def _key(finding: Finding) -> Key:
-    return Key(finding.step, finding.micro, finding.kind, finding.tensor)

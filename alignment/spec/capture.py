@@ -57,6 +57,9 @@ class CaptureOptions(Selection):
     one_sided: str = ""  # a file that lists the taps which only one side has, and which isolation leaves alone
     reweigh: tuple[tuple[int, int, float], ...] = ()  # a step, a microbatch, and a factor for its share in isolation
     keep_bits: bool = True  # whether to leave out a tap that would change the order of a sum
+    # Tensors whose operations are traced. Each is a key's four parts, and the two names of the module that makes it:
+    # the framework's, and the dump's.
+    trace: tuple[tuple[int, int | None, str, str, str, str], ...] = ()
 
     @property
     def pending(self) -> Path:

@@ -15,7 +15,7 @@ from pathlib import Path
 from alignment.launch.parents import warm_parents
 
 from .catalogue import BY_NAME, GROUPS, Fault, clean
-from .scoring import mark, run, shows_in_bfloat16
+from .scoring import mark, rank_of_line, run, shows_in_bfloat16
 
 
 def _arguments() -> argparse.Namespace:
@@ -38,9 +38,9 @@ def _row(*cells: object) -> None:
 def _table(title: str, faults: Sequence[Fault], root: Path, args: argparse.Namespace) -> bool:
     """Whether every run finished, with no wrong cause and no false alarm."""
     print(f"\n## {title}, {args.precision}\n")
-    _row("Fault", "Found", "Located", "Cause", "Findings", "The first says")
-    _row(*["---"] * 6)
-    marks, errors, coarse = [], 0, 0
+    _row("Fault", "Found", "Located", "Cause", "Line", "Findings", "The first says")
+    _row(*["---"] * 7)
+    marks, ranks, errors, coarse = [], [], 0, 0
     for fault in faults:
         out = root / f"{fault.name}_{args.precision}"
         result = run([fault], out, args.precision)
@@ -48,7 +48,7 @@ def _table(title: str, faults: Sequence[Fault], root: Path, args: argparse.Names
             _prune(out, fault)
         if result["verdict"] == "error":
             errors += 1
-            _row(fault.name, "error", "", "", "", result["error"])
+            _row(fault.name, "error", "", "", "", "", result["error"])
             continue
         findings = result["findings"]
         marks.append((fault, marked := mark(fault, findings)))
@@ -56,7 +56,9 @@ def _table(title: str, faults: Sequence[Fault], root: Path, args: argparse.Names
         ratios = [note.partition("; ")[2] for note in result["notes"] if "largest ratio" in note]
         said = "; ".join([result["verdict"], *ratios])
         said = "{phase} `{name}`: {cause}".format(**findings[0]) if findings else said
-        _row(fault.name, *(marked if fault.phase else (marked.found, "", "")), len(findings), said)
+        ranks += [rank_of_line(fault, findings)] if fault.line else []
+        line = (ranks[-1] or "missed") if fault.line else ""
+        _row(fault.name, *(marked if fault.phase else (marked.found, "", "")), line, len(findings), said)
     seeded = [marked for fault, marked in marks if fault.phase]
     alarms = [marked.found for fault, marked in marks if not fault.phase]
     causes = [marked.cause for marked in seeded]
@@ -64,6 +66,7 @@ def _table(title: str, faults: Sequence[Fault], root: Path, args: argparse.Names
         found, located = (sum(getattr(marked, name) for marked in seeded) for name in ("found", "located"))
         named = ", ".join(f"{causes.count(word)} {word}" for word in ("right", "unknown", "wrong"))
         print(f"\nOf {len(seeded)}: {found} found, {located} located; causes: {named}.")
+        print(f"Of {len(ranks)} with a line: {ranks.count(1)} first, {sum(map(bool, ranks))} among the first three.")
         print(f"Large enough to show in bf16 tensors alone: {coarse}.")
     if alarms:
         print(f"\nFalse alarms: {sum(alarms)} of {len(alarms)}.")

@@ -15,11 +15,17 @@ class Fault(NamedTuple):
     cause: str = ""  # one for the `kind: text` of a true cause; empty where no kind describes it
     case: str = "glm52"
     sets: tuple[str, ...] = ()
+    side: str = "paddle"  # that has it
+    precision: str = ""  # the only one in which it exists
 
     @property
     def patch(self) -> Path | None:
         path = PATCHES / f"{self.name}.py"
         return path if path.exists() else None
+
+    @property
+    def line(self) -> str:
+        return LINES.get(self.name, "")
 
 
 def _layer(number: int | str, module: str) -> str:
@@ -55,7 +61,7 @@ REPORTED = (
         "expert_gradients_doubled",
         "backward",
         _layer(r"\d", "mlp.experts"),
-        "factor: .* 2 times .*EP size",
+        "factor: .*paddle is 2 times torch",
         sets=("sides.paddle.parallel.ep=2",),
     ),
     # Every term of the objective has it, and each enters the graph at a place of its own.
@@ -77,6 +83,7 @@ SHIPPED = (
         "loss|mtp_loss",
         "narrow-dtype: torch's .*bfloat16",
         sets=("sides.torch.options.cross_entropy_loss_fusion=true",),
+        side="torch",
     ),
     Fault(
         "shared_rope_key_unsummed",
@@ -85,12 +92,13 @@ SHIPPED = (
         "reduction: .*each rank of torch .*k_rope",
         "kimi_k2_ep2",
         ("sides.torch.parallel={tp: 2, sp: true}", "sides.paddle.parallel={}"),
+        side="torch",
     ),
 )
 
 FURTHER = (
     Fault("shared_expert_halved", "forward", _layer(1, "mlp"), r"term: .*minus 0\.5 times .*shared_experts"),
-    Fault("gate_and_up_swapped", "forward", _layer(0, "mlp")),
+    Fault("gate_and_up_swapped", "forward", _layer(0, "mlp"), "activation: .*(swapped|other half|up)"),
     Fault("mtp_inputs_swapped", "forward", r"model\.layers\.4", "permutation: .*halves are swapped"),
     Fault("softmax_scale", "forward", _layer(0, "self_attn"), "setting: softmax_scale"),
     Fault("zero_centred_gain", "forward", r"model\.norm", r"norm: .*1 \+ weight on paddle"),
@@ -101,6 +109,28 @@ FURTHER = (
     Fault("paddles_clipping", "update", "optimizer.*", "clipping: .*1 / norm on paddle"),
 )
 
+# Faults that an earlier release passed, refused or could not explain.
+_GLM45 = {"case": "glm45_air", "side": "torch"}
+_KNOWN = 'known=[{name: "*.1.self_attn.q_a_layernorm", phase: forward, reason: eps}]'
+MISSED = (
+    Fault("gelu_for_silu", "forward", _layer(0, "mlp"), "activation: .*silu on torch, gelu on paddle"),
+    Fault("attention_not_causal", "forward", _layer(r"\d", "self_attn"), "mask: ", **_GLM45),
+    Fault("labels_shifted_twice", "forward", "loss|mtp_loss", "shift: .*label", **_GLM45),
+    Fault("embeddings_frozen", "backward", r"model\.embed_tokens.*", "frozen: .*torch", side="torch"),
+    Fault(
+        "grad_norm_omits_experts",
+        "update",
+        "optimizer.*",
+        "clipping: gradient norm: .*without .*experts",
+        _SP,
+        ("sides.torch.parallel={tp: 2, sp: true, ep: 2}",),
+        "torch",
+    ),
+    Fault("second_fault_behind_known", "backward", _layer(1, "self_attn.q_a_layernorm.*"), "factor: ", sets=(_KNOWN,)),
+    Fault("output_scaled_in_bf16", "forward", _layer(0, "self_attn.o_proj"), "(drift|factor): ", precision="bfloat16"),
+    Fault("grads_accumulated_in_bf16", "backward", "model.*", "dtype: ", side="torch", precision="bfloat16"),
+)
+
 CONTROLS = (
     Fault("expert_order"),
     Fault("transposed_gemm"),
@@ -108,8 +138,50 @@ CONTROLS = (
     Fault("another_layout", sets=("sides.paddle.parallel.tp=2", "sides.paddle.parallel.sp=true")),
 )
 
-GROUPS = {"reported": REPORTED, "subtle": SUBTLE, "shipped": SHIPPED, "further": FURTHER, "controls": CONTROLS}
+GROUPS = {"reported": REPORTED, "subtle": SUBTLE, "shipped": SHIPPED, "further": FURTHER}
+GROUPS |= {"missed": MISSED, "controls": CONTROLS}
 BY_NAME = {fault.name: fault for group in GROUPS.values() for fault in group}
+
+# A regular expression for the code of each fault's line: the one that computes the wrong value or, where the patch
+# only changes a setting, the one that reads it. A fault in loading has none, and nor has a step that is never run.
+LINES = {
+    "attention_rope_pairs": r"if self\.interleaved",
+    "indexer_rope_pairs": r"if self\.interleaved",
+    "indexer_without_relu": r"self\.activation\(",
+    "latent_norm_epsilon": r"self\.eps",
+    "wrong_layers_choice": r"self\.source_layer",
+    "indexer_weights_in_bf16": r'astype\("bfloat16"\)',
+    "yarn_frequencies": r"self\.yarn\.stretch|ramp",
+    "weights_include_bias": r"weigh\(scores \+",
+    "experts_round_twice": r'astype\("bfloat16"\)',
+    "mtp_counts_ignored_labels": r"ones_like\(mask\)",
+    "mtp_divisor": r"mtp_labels \+ 1",
+    "mtp_in_reported_loss": r"extra",
+    "mean_of_means": r"total / count",
+    "expert_gradients_doubled": r"grad \* 2",
+    "objective_doubled": r"objective \* 2",
+    "betas_in_float32": r"np\.float32|beta[12]",
+    "coupled_decay": r"grad \+ decay",
+    "one_part_in_a_million": r"1 \+ 1e-6",
+    "one_element": r"error",
+    "fused_cross_entropy": r"bfloat16",
+    "shared_expert_halved": r"\* 0\.5",
+    "gate_and_up_swapped": r"\[::-1\]",
+    "mtp_inputs_swapped": r"hnorm\(x\), embedded",
+    "softmax_scale": r"self\.softmax_scale",
+    "zero_centred_gain": r"1 \+ 1 / norm",
+    "router_detached": r"forward\(x\.detach",
+    "one_expert_without_weight": r"self\.weigh\(",
+    "positions_from_one": r"positions \+ 1",
+    "decay_on_norms": r"decay_of|lr \* decay",
+    "paddles_clipping": r"max\(norm,",
+    "gelu_for_silu": r"F\.gelu",
+    "attention_not_causal": r"zeros_like\(mask\)",
+    "labels_shifted_twice": r"labels\[:, 1:\]",
+    "grad_norm_omits_experts": r"is_expert",
+    "second_fault_behind_known": r"grad \* -100",
+    "output_scaled_in_bf16": r"1\.03",
+}
 
 
 def clean(seed: int) -> Fault:

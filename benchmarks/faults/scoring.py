@@ -25,14 +25,15 @@ class Mark(NamedTuple):
 
 
 def run(faults: Sequence[Fault], out: Path, precision: str = "lifted") -> dict[str, Any]:
-    """The result of one run with all of `faults`, which must share a case."""
+    """The result of one run with all of `faults`, which must share a case and a side."""
+    precision = faults[0].precision or precision
     sets = ["train.steps=2", "prove_determinism=false", f"precision={precision}"]
     sets += [each for fault in faults for each in fault.sets]
     if patches := [str(fault.patch) for fault in faults if fault.patch]:
         combined = out.with_suffix(".py")
         calls = "".join(f"    runpy.run_path({path!r})['patch'](model)\n" for path in patches)
         combined.write_text(f"import runpy\n\n\ndef patch(model):\n{calls}")
-        sets.append(f"sides.paddle.patch={combined}")
+        sets.append(f"sides.{faults[0].side}.patch={combined}")
     command = ["run", faults[0].case, "--json", "--no-baseline", "--out", str(out)]
     command += [word for each in sets for word in ("--set", each)]
     # In this process, so that a sweep's runs are forked from the same parents.
@@ -52,6 +53,12 @@ def shows_in_bfloat16(finding: Finding) -> bool:
 
 def belongs(finding: Finding, fault: Fault) -> bool:
     return bool(fault.where and re.fullmatch(fault.where, finding["name"]))
+
+
+def rank_of_line(fault: Fault, findings: Sequence[Finding]) -> int | None:
+    """The place of the fault's line among those that its first finding gives for its side, from 1."""
+    places = next((each["source"].get(fault.side, []) for each in findings if belongs(each, fault)), [])
+    return next((rank for rank, place in enumerate(places, 1) if re.search(fault.line, place["code"])), None)
 
 
 def mark(fault: Fault, findings: Sequence[Finding]) -> Mark:

@@ -1,0 +1,1 @@
+"""Recording single operations inside a trainer. `descent` pairs two sides' records."""

@@ -1,0 +1,135 @@
+"""When to trace: in one step, near the tensors that were asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from alignment.capture.tracing.floats import Floats
+from alignment.capture.tracing.graph import Graph
+from alignment.dump.keys import PARAMETER_KINDS, Key
+from alignment.dump.operations import Operation, Trace, forward_of, write_trace
+
+if TYPE_CHECKING:
+    from alignment.capture.session import Session
+
+_MOST_OPERATIONS = 200_000
+
+
+class Tracer:
+    """The framework's own part, `torch_operations` or `paddle_operations`, asks it what to add to the graph."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._recorder = session, session.recorder
+        self.graph = Graph(session.stack.adapter)
+        self._regions = {Key(*each[:4]): each[4] for each in session.options.trace}
+        self._origins = {Key(*each[:4]): each[5] for each in session.options.trace}
+        self._ends: dict[Key, list[int]] = {}
+        self._following = contextlib.ExitStack()
+        self._step = 0  # that is being followed
+        self._updating = self.busy = self.wants_backward = False
+        self._near: dict[tuple[object, ...], bool] = {}
+
+    def begin_microbatch(self) -> None:
+        keys = [key for key in self._regions if key.step == self._recorder.step]
+        if not keys or self._step:
+            return
+        self._step, self._updating = self._recorder.step, False
+        self.wants_backward = any(key.phase == "backward" for key in keys)
+        framework = importlib.import_module(f"alignment.capture.tracing.{self._session.stack.framework}_operations")
+        self._following.enter_context(framework.following(self))
+        if any(not self._regions[key] for key in keys):
+            self._following.callback(Floats(self.graph, lambda: not self._session.scopes and self.is_near()).stop)
+
+    def end_step(self) -> None:
+        self._following.close()
+        self._step = 0
+
+    def write(self, dump: Path, rank: int) -> None:
+        write_trace(dump, rank, Trace(self.graph.operations, self._ends))
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._step) and not self.busy and len(self.graph.operations) < _MOST_OPERATIONS
+
+    @property
+    def in_module(self) -> bool:
+        return bool(self._session.scopes)
+
+    def is_near(self) -> bool:
+        """Whether the code that is running may lead to a wanted tensor without passing a tap."""
+        if not self.is_on:
+            return False
+        scopes = self._session.scopes
+        place = (self._step, self._recorder.micro, self._updating, scopes[-1].native if scopes else "")
+        if place not in self._near:
+            self._near[place] = any(self._leads_to(key, region, place[-1]) for key, region in self._regions.items())
+        return self._near[place]
+
+    def _leads_to(self, key: Key, region: str, module: str) -> bool:
+        if key.step != self._step or key.micro not in (None, self._recorder.micro):
+            return False
+        if self._updating or key.phase == "update":
+            return self._updating and key.phase == "update"
+        return not module or f"{region}.".startswith(f"{module}.") or module.startswith(f"{region}.")
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[Graph]:
+        """What runs meanwhile is the capture's own, or the inside of one operation."""
+        recorder, outer, self.busy = self._recorder, self.busy, True
+        self.graph.scale = recorder.scales.get(recorder.micro, 1.0) if recorder.recomputing else 0.0
+        try:
+            yield self.graph
+        finally:
+            self.busy = outer
+
+    def tap(self, keys: Sequence[Key], tensor: Any, observe: Callable[[], Any]) -> Any:
+        """`observe` records a tensor, and returns the one to go on with."""
+        if not (self.is_on and keys):
+            return observe()
+        with self.recording() as graph:
+            for key in self._regions.keys() & keys:
+                if (
+                    not (key in self._ends and self._recorder.recomputing)
+                    and (end := graph.operand(tensor)) is not None
+                ):
+                    self._ends[key] = [end]
+            for key in self._backward_through(keys[0]):
+                self._ends.setdefault(forward_of(key), []).extend(graph.operands([tensor]))
+            passed, key = observe(), keys[0]
+            self._updating |= key.kind == "grad"
+            if passed is not tensor and self._is_used(key):
+                graph.pass_on(passed, f"{key.name} ({key.kind})")
+        return passed
+
+    def _backward_through(self, tap: Key) -> Iterator[Key]:
+        """The wanted gradients whose module has this tensor in its forward pass."""
+        for key, origin in self._origins.items() if tap.kind in ("input", "output") else ():
+            module = origin.rpartition(".")[0] if key.kind == "grad" and origin == key.name else origin
+            is_inside = f"{tap.name}.".startswith(f"{module}.") and (tap.name, tap.kind) != (module, "input")
+            if key.phase == "backward" and is_inside and tap.micro == (key.micro or 0):
+                yield key
+
+    def _is_used(self, tap: Key) -> bool:
+        if tap.kind in PARAMETER_KINDS:
+            return tap.kind == "grad" and any(key.phase == "update" for key in self._regions)
+        return any(key.micro in (None, tap.micro) and key.phase != "update" for key in self._regions)
+
+    def number(self, key: Key, value: float) -> None:
+        """A number that the capture has put together itself is taken to come from all that the trainer ended with."""
+        if key not in self._regions or not self._step:
+            return
+        end, operations = self.graph.number(value), self.graph.operations
+        if end is None or not operations[end].lines:
+            used = {each for operation in operations for each in operation.operands}
+            last = [
+                number
+                for number, each in enumerate(operations)
+                if number not in used and math.prod(each.shape) == 1 and each.operands and not each.scale
+            ]
+            end = self.graph.add_number(Operation("", operands=tuple(last)), value)
+        self._ends[key] = [end]

@@ -1,0 +1,116 @@
+"""Causes that paired operations show. Each needs the two sides to part in one place, and to go on alike from there."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from alignment.descent.kinds import ACTIVATIONS, spoken
+from alignment.descent.parting import Parting
+from alignment.dump.dtypes import DTYPES, roundoff
+
+_AMPLIFIED = 100  # how much larger than one rounding an error may be, and still be put down to a cast
+_FUNCTIONS = ACTIVATIONS | {"sum", "mean", "max", "sin", "cos", "exp", "log", "sqrt", "rsqrt", "add", "subtract"}
+
+
+class Shown(NamedTuple):
+    kind: str
+    text: str
+
+
+def shown_cause(a: Parting, b: Parting, error: float) -> Shown | None:
+    """`a` is the reference's. `error` is the finding's own."""
+    shown = _cast(a, b, error) or _cast(b, a, error) or _other_function(a, b) or _other_constant(a, b)
+    return shown or _extra(a, b) or _extra(b, a)
+
+
+def _only_first(parting: Parting) -> int | None:
+    """The first operation, if it is one line's, however often that ran: for each expert, or on each rank."""
+    side = parting.side
+    calls = {(side[each].lines[:1], side.kind(each), side[each].constants) for each in parting.first}
+    return parting.first[0] if len(calls) == 1 else None
+
+
+def _steps(parting: Parting) -> Counter[tuple[str, tuple[float, ...]]]:
+    """What the side computes after its first operation."""
+    side = parting.side
+    later = (each for each in parting.own if each not in parting.first and not side.moves(each))
+    calls = {(side[each].lines[:1], side.kind(each), _constants(parting, each)) for each in later}
+    return Counter(call[1:] for call in calls)
+
+
+def _constants(parting: Parting, number: int) -> tuple[float, ...]:
+    return tuple(float(f"{each:.12g}") for each in parting.side[number].constants if each not in (0, 1))
+
+
+def _next_kinds(parting: Parting, number: int) -> set[str]:
+    return set(map(parting.side.kind, parting.after(number)))
+
+
+def _given(a: Parting, ours: list[int], b: Parting) -> Iterator[bool]:
+    """For each of `ours`, whether `b`'s first operations were given its numbers. They may have them in other pieces."""
+    theirs = [each for number in b.first for each in b.operands(number)]
+    return (a.sharing.is_among(each, theirs) for each in ours)
+
+
+def _same_operands(a: Parting, b: Parting) -> bool:
+    ours, theirs = ([each for number in p.first for each in p.operands(number)] for p in (a, b))
+    return bool(ours and theirs) and all(_given(a, ours, b)) and all(_given(b, theirs, a))
+
+
+def _cast(a: Parting, b: Parting, error: float) -> Shown | None:
+    narrow = {a.side[each].dtype for each in a.first}
+    if len(narrow) != 1 or any(a.side.kind(each) != "cast" for each in a.first):
+        return None
+    (dtype,) = narrow
+    sources = [source for each in a.first for source in a.side[each].operands]
+    is_narrower = dtype in DTYPES and all(roundoff(a.side[each].dtype) < roundoff(dtype) for each in sources)
+    if not is_narrower or error > _AMPLIFIED * roundoff(dtype) or not all(map(a.sharing.is_shared, sources)):
+        return None
+    if any(each.dtype == dtype for each in b.side.operations.values()):
+        return None
+    return Shown("narrow-dtype", f"a cast to {dtype} on {a.side.name} only")
+
+
+def _other_function(a: Parting, b: Parting) -> Shown | None:
+    x, y = _only_first(a), _only_first(b)
+    if x is None or y is None or len(kinds := {a.side.kind(x), b.side.kind(y)}) == 1 or not kinds <= _FUNCTIONS:
+        return None
+    if a.side[x].scale or not _same_operands(a, b) or _next_kinds(a, x) != _next_kinds(b, y):
+        return None
+    # `x * sigmoid(x)` is a SiLU, and a sum that is divided later is a mean.
+    if _steps(a) != _steps(b) and not (kinds <= ACTIVATIONS and "sigmoid" not in kinds):
+        return None
+    text = f"{a.side.kind(x)} on {a.side.name}, {b.side.kind(y)} on {b.side.name}"
+    return Shown("activation" if kinds <= ACTIVATIONS else "operation", text)
+
+
+def _other_constant(a: Parting, b: Parting) -> Shown | None:
+    x, y = _only_first(a), _only_first(b)
+    if x is None or y is None or a.side.kind(x) != b.side.kind(y) or a.side[x].scale:
+        return None
+    ours, theirs = _constants(a, x), _constants(b, y)
+    if len(ours) != 1 or len(theirs) != 1 or ours == theirs or not _same_operands(a, b) or _steps(a) != _steps(b):
+        return None
+    return Shown("constant", f"{a.side.kind(x)} with {ours[0]:.9g} on {a.side.name}, {theirs[0]:.9g} on {b.side.name}")
+
+
+def _extra(a: Parting, b: Parting) -> Shown | None:
+    """`a` does one thing more to a shared value, and then what `b` does to it at once."""
+    if (x := _only_first(a)) is None or a.side[x].scale or len(given := a.operands(x)) != 1:
+        return None
+    kind, is_filter = a.side.kind(x), bool(len(a.side.dropped(x)))
+    if b.first:
+        y = _only_first(b)
+        if y is None or _next_kinds(a, x) != {b.side.kind(y)} or not all(_given(a, given, b)):
+            return None
+        if not is_filter and _steps(a) != _steps(b) + Counter([(b.side.kind(y), _constants(b, y))]):
+            return None
+    elif _steps(a) or not a.sharing.is_among(given[0], b.side.ends):
+        return None
+    if is_filter and kind not in ("relu", "clip"):
+        return Shown("mask", f"{a.side.name} applies a mask here and {b.side.name} does not")
+    what = spoken(a.side[x].name) + "".join(f" with {each:.9g}" for each in _constants(a, x)[:1])
+    text = f"{a.side.name} applies {what} here and {b.side.name} does not"
+    return Shown("activation" if kind in ACTIVATIONS else "operation", text)

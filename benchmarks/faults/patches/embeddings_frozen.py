@@ -1,0 +1,5 @@
+"""The input embedding is not trained."""
+
+
+def patch(model):
+    model.embedding.word_embeddings.weight.requires_grad = False
