@@ -35,7 +35,7 @@ class Entry(BaseModel):
     summary: str
     compared: int = 0
     max_error: Number | None = None
-    findings: list[Finding] = []  # the first few, without heat maps
+    findings: list[Finding] = []  # the first few, without heat maps and excerpts
     untested: list[str] = []
     gate_state: str = "probe"
     started: str = ""
@@ -61,7 +61,10 @@ class Entry(BaseModel):
             summary=" ".join([wording.clip(result.error or wording.headline(result), MAX_MESSAGE), *failed]),
             compared=result.compared,
             max_error=result.max_error,
-            findings=[finding.model_copy(update={"heat_map": None}) for finding in result.findings[:MAX_FINDINGS]],
+            findings=[
+                finding.model_copy(update={"heat_map": None, "excerpts": {}})
+                for finding in result.findings[:MAX_FINDINGS]
+            ],
             untested=result.untested,
             gate_state=result.gate_state.state,
             started=result.started,

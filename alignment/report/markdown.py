@@ -51,13 +51,22 @@ def _bullets(title: str, items: Sequence[str]) -> Iterator[str]:
         yield "\n".join(f"- {item}" for item in items)
 
 
+def _source(finding: Finding, side: str) -> Iterator[str]:
+    for place in finding.source.get(side, ()):
+        yield f"{code(f'{place.file}:{place.line}')} ({text(place.op)})" + f": {code(place.code)}" * bool(place.code)
+    if side not in finding.source and (found := finding.classes.get(side)):
+        yield f"class {code(found.name)} in {code(found.file)}"
+
+
 def _finding(finding: Finding) -> str:
     lines = [f"- **{code(finding.name)}** (step {finding.step}, {finding.phase}): {text(finding.cause)}"]
     for side in say.sides_of(finding):
         native = code(finding.native[side]) if finding.native.get(side) else ""
         lines.append(f"  - {text(side)}: {native} {text(say.standing(finding, side))}".rstrip())
+        lines += [f"    - {line}" for line in _source(finding, side)]
     lines += [f"  - {label}: {code(line)}" for label, line in recipes.details(finding)]
     details = {"error": say.measurement(finding), "bits": say.unequal_bits(finding), "accepted": finding.accepted}
+    details |= {"starts with": finding.bits.first_operation if finding.bits else "", "source": finding.source_note}
     return "\n".join(lines + [f"  - {label}: {text(value)}" for label, value in details.items() if value])
 
 

@@ -13,6 +13,7 @@ import jinja2
 from alignment import __version__
 from alignment.files import write_atomic
 from alignment.report import recipes, wording
+from alignment.report.listings import listings
 
 TEMPLATES = Path(__file__).with_name("templates")
 
@@ -30,6 +31,7 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         say=wording,
         recipes=recipes,
+        listings=listings,
         version=__version__,
         style=(TEMPLATES / "style.css").read_text(encoding="utf-8"),
         script=script,

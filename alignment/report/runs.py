@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from alignment.errors import AlignError
-from alignment.folders.directory import LATEST
+from alignment.folders.directory import LATEST, in_case_folder
 from alignment.result import RESULT_FILE, RUN_MARK, Result
 
 
@@ -30,11 +30,6 @@ def read_run(directory: Path, *, rows: bool = True) -> Run:
     return Run(directory, result, _digest(result.model_dump_json(exclude_defaults=True)))
 
 
-def _in_case_folder(directory: Path) -> bool:
-    latest = directory.parent / LATEST
-    return latest.is_symlink() or latest.is_dir()
-
-
 def _read_or_error(directory: Path, *, rows: bool) -> Run:
     """A run that was cut off or damaged is an error of its case. Left out, it would let an older pass stand."""
     message = "the run did not finish: it left no result"
@@ -43,7 +38,7 @@ def _read_or_error(directory: Path, *, rows: bool) -> Run:
             return read_run(directory, rows=rows)
         except AlignError as error:
             message = str(error)
-    case = directory.parent.name if _in_case_folder(directory) else directory.name
+    case = directory.parent.name if in_case_folder(directory) else directory.name
     touched = datetime.fromtimestamp(directory.lstat().st_mtime, timezone.utc)
     result = Result(case=case, verdict="error", error=message, started=touched.isoformat(timespec="milliseconds"))
     return Run(directory, result, _digest(f"{case}/{directory.name}/{touched.isoformat(timespec='seconds')}"))
@@ -60,7 +55,7 @@ def _directories(folder: Path) -> list[Path]:
         elif child.is_dir() and not child.name.startswith("."):
             found += _directories(child)
     # Artifact stores drop hidden files, and the mark with them.
-    return list(dict.fromkeys(found)) or ([folder] if _in_case_folder(folder) else [])
+    return list(dict.fromkeys(found)) or ([folder] if in_case_folder(folder) else [])
 
 
 def _current(runs: Sequence[Run]) -> list[Run]:

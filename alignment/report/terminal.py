@@ -62,9 +62,25 @@ def _finding_blocks(findings: Sequence[Finding]) -> Iterator[list[str]]:
     for first, *others in shown:
         yield [*_details(first), *(f"  also    {other.name}{_size(other)}" for other in others)]
     detailed = {id(finding) for group in shown for finding in group}
+    traced = [finding for finding in findings if finding.bits and finding.bits.kind]
+    yield from _bit_blocks(traced)
+    detailed |= set(map(id, traced))
     brief = [finding for finding in findings if id(finding) not in detailed]
     lines = [_one_line(finding) for finding in brief[:_MOST_LINES]]
     yield lines + ([f"and {len(brief) - len(lines):,} more; --json lists them"] if len(brief) > len(lines) else [])
+
+
+def _bit_blocks(findings: Sequence[Finding]) -> Iterator[list[str]]:
+    """Modules whose bits part at the same two lines are shown once. Those that a user can mend come first."""
+    groups: dict[tuple[object, ...], list[Finding]] = {}
+    for finding in sorted(findings, key=lambda each: each.bits is not None and each.bits.kind != "code"):
+        lines = ((places[0].file, places[0].line) for places in finding.source.values())
+        groups.setdefault((finding.bits and finding.bits.first_operation, *lines), []).append(finding)
+    for first, *others in groups.values():
+        names = list(dict.fromkeys(re.sub(r"\.\d+\b", ".*", other.name) for other in others))
+        also = [f"  also    {count(len(others), 'more module')}: {', '.join(names)}"] * bool(others)
+        advice = [f"  {first.bits.kind:6}  {first.bits.first_operation}"] if first.bits else []
+        yield [_one_line(first), *advice, *_source(first, max([6, *map(len, first.source)])), *also]
 
 
 def _size(finding: Finding) -> str:
@@ -104,8 +120,7 @@ def _source(finding: Finding, label: int) -> Iterator[str]:
         if places := finding.source.get(side):
             yield f"  {side:{label}}  {location(places[0].file, places[0].line)}  ({places[0].op})"
             yield from [f"  {'':{label}}    {places[0].code}"] * bool(places[0].code)
-            others = [location(each.file, each.line, after=places[0].file) for each in places[1:]]
-            if others and finding.cause_kind == "unknown":
+            if others := [location(each.file, each.line, after=places[0].file) for each in places[1:]]:
                 yield f"  {'':{label}}  then {', '.join(others)}"
         else:
             found = finding.classes[side]

@@ -126,7 +126,7 @@ def standing(finding: Finding, side: str) -> str:
 
 
 def sides_of(finding: Finding) -> list[str]:
-    return list(dict.fromkeys([*finding.native, *finding.baseline, *finding.sides_at_fault]))
+    return list(dict.fromkeys([*finding.native, *finding.baseline, *finding.sides_at_fault, *finding.source]))
 
 
 def blamed(finding: Finding) -> list[str]:

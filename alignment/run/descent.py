@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from alignment.compare.modules import Modules, key_of
 from alignment.descent.findings import Precision, descend
-from alignment.descent.modules import Modules, key_of
 from alignment.dump.model import Dump
 from alignment.dump.operations import read_trace
 from alignment.errors import AlignError

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from alignment.compare.findings import failing, first_divergence, origins, unequal_bits
 from alignment.compare.judge import judge
 from alignment.compare.limits import LIFTED_LIMIT
+from alignment.compare.modules import add_classes, key_of
 from alignment.compare.noise import Measured, arbitrate, nearer_truth
 from alignment.compare.origins import ranks_apart
 from alignment.compare.policy import Policy
@@ -20,7 +21,6 @@ from alignment.compare.scalar_drift import CEILING, ScalarDrift, is_inherited, m
 from alignment.compare.shares import is_share, reweighing
 from alignment.compare.verdict import Comparison, all_bitwise, decide
 from alignment.descent.findings import Precision
-from alignment.descent.modules import add_classes, key_of
 from alignment.dump.keys import SUMMARY_KINDS, Key
 from alignment.dump.model import Dump, Tensor
 from alignment.errors import AlignError
