@@ -20,12 +20,12 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
         from alignment.drivers.megatron import trainer
 
     if job.parallel.world_size == 1:
-        _start_alone(job.device)
+        start_alone(job.device)
     trainer.run(job, ready)
     return {}
 
 
-def _start_alone(device: str) -> None:
+def start_alone(device: str) -> None:
     """One process needs no rendezvous, and so no port."""
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
