@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
+RECIPES = "recipes"  # stands for the name of a case in a run of two recipes, and so names its folder
 
 
 def checkout() -> Path | None:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from alignment import locations
 from alignment.case.launch_options import anchor_launch_paths
+from alignment.case.recipe_sides import RecipeSide, bind
 from alignment.case.schema import Case
 from alignment.errors import AlignError, did_you_mean
+from alignment.locations import RECIPES
+from alignment.recipes.recipe import TRAINERS, Recipe
 from alignment.spec.backends import BACKENDS
 from alignment.validation import validate
 from alignment.yamlio import parse_yaml, read_yaml_mapping
@@ -26,10 +30,17 @@ class LoadedCase:
     overrides: tuple[str, ...] = ()
     backend: str | None = None
     alias: str | None = None  # its name in a suite, where the file's own may not be unique
+    recipes: dict[str, RecipeSide] = field(default_factory=dict)  # by side
+    pair: tuple[str, ...] = ()  # the two recipes as they were typed, where those stand for a case file
 
     @property
     def name(self) -> str:
         return self.alias or self.path.stem
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """How the command line names it."""
+        return self.pair or (case_argument(self.path),)
 
 
 def case_files(folder: Path) -> list[Path]:
@@ -59,14 +70,35 @@ def case_argument(path: Path) -> str:
 def load_case(name: str | Path, overrides: Sequence[str] = (), backend: str | None = None) -> LoadedCase:
     """`backend` fills in each side that names none."""
     path = find_case(str(name))
+    keys = read_yaml_mapping(path)
+    if "sides" not in keys and {"train_iters", "micro_batch_size", "max_steps", "model_name_or_path"} & keys.keys():
+        raise AlignError(f"{path}: is a trainer's recipe, not a case; give both: align run SWIFT.yaml PADDLE.yaml")
+    return _load(keys, path, overrides, backend)
+
+
+def load_pair(first: str, second: str, overrides: Sequence[str] = ()) -> LoadedCase:
+    """The case that two recipes stand for, in either order."""
+    files = {Recipe(Path(name)).stack: str(Path(name).absolute()) for name in (first, second)}
+    if len(files) < 2:
+        raise AlignError(
+            f"{first} and {second} are both recipes for {TRAINERS[next(iter(files))]}; give one for each trainer"
+        )
+    sides = {"torch": {"recipe": files["swift"]}, "paddle": {"recipe": files["paddle"]}}
+    # Errors about the case name this path, and the recipes' own paths are sought in its folder.
+    where = Path.cwd() / f"{Path(first).name} and {Path(second).name}"
+    loaded = _load({"sides": sides}, where, overrides, None)
+    return dataclasses.replace(loaded, alias=RECIPES, pair=(first, second))
+
+
+def _load(keys: dict[str, Any], path: Path, overrides: Sequence[str], backend: str | None) -> LoadedCase:
     # The round trip undoes YAML aliases, through which an override of one side would reach the other.
-    raw = json.loads(json.dumps(_string_keys(read_yaml_mapping(path)), default=str))
+    raw = json.loads(json.dumps(_string_keys(keys), default=str))
     _anchor_paths(raw, path.parent)
     for override in overrides:
         _apply(raw, override)
     _anchor_paths(raw, Path.cwd())
-    case = validate(Case, raw, f"{path} with --set" if overrides else path)
-    return LoadedCase(path, _fill_backends(case, backend, path), tuple(overrides), backend)
+    case, recipes = bind(validate(Case, raw, f"{path} with --set" if overrides else path), path)
+    return LoadedCase(path, _fill_backends(case, backend, path), tuple(overrides), backend, recipes=recipes)
 
 
 def _string_keys(value: Any) -> Any:
@@ -91,7 +123,7 @@ def _apply(raw: dict[str, Any], override: str) -> None:
         if not isinstance(node, dict):
             raise AlignError(f"--set {override}: {key} holds a value, not further keys")
     # A file name is text even when it holds a `#` or a `:`, and so is a pattern that YAML would take for an alias.
-    is_text = (leaf in ("path", "patch", "python") and text not in ("", "null")) or text.startswith("*")
+    is_text = (leaf in ("path", "patch", "python", "recipe") and text not in ("", "null")) or text.startswith("*")
     node[leaf] = text if is_text else _string_keys(parse_yaml(text, f"--set {override}"))
 
 
@@ -99,7 +131,7 @@ def _anchor_paths(raw: dict[str, Any], base: Path) -> None:
     """Make relative paths absolute. A model or interpreter that is not there may be a hub name or on the PATH."""
     anchor_launch_paths(raw.get("launch"), base)
     sides = list(raw["sides"].values()) if isinstance(raw.get("sides"), dict) else []
-    always = [(raw.get("data"), "path"), *((side, "patch") for side in sides)]
+    always = [(raw.get("data"), "path"), *((side, key) for side in sides for key in ("patch", "recipe"))]
     if_present = [(raw.get("model"), "path"), *((side, "python") for side in sides)]
     for places, required in ((always, True), (if_present, False)):
         for section, key in places:

@@ -26,6 +26,7 @@ _MTP_KEY, _MTP_ALIAS = "num_nextn_predict_layers", "mtp_num_layers"
 # Keys that a case may add although neither its checkpoint nor any miniature has them.
 _OPTIONAL_KEYS = {"rope_scaling", "rope_parameters", "indexer_types", "index_topk_pattern", "rotary_dim", _MTP_ALIAS}
 _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "chat_template.jinja")
+_SMALL_FILES = (".json", ".jinja", ".txt", ".py", ".model", ".tiktoken")
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,12 @@ def model_source(case: Case, where: object) -> ModelSource | None:
     answer = library.ask("miniature", tiny, tiny, _fold_mtp_alias(overrides, where))
     _check_overrides({}, overrides, {*answer["keys"], _MTP_KEY, _MTP_ALIAS}, where, "model.")
     return ModelSource(answer["config"], library, None, seed, _shapes(answer), answer["tables"], answer["spare_ids"])
+
+
+def recipe_model(name: str, where: object) -> ModelSource:
+    """The checkpoint that a recipe names, as it is."""
+    folder = find_checkpoint(name, where)
+    return ModelSource(read_json_object(folder / "config.json"), Transformers(where, None), folder)
 
 
 def _shapes(answer: dict[str, Any]) -> dict[str, Shape]:
@@ -186,3 +193,11 @@ def link_checkpoint(weights: Path, config: dict[str, Any], folder: Path) -> None
         write_atomic(folder / path.name, path.read_bytes())
     for path in weight_files(weights):
         (folder / path.name).symlink_to(path.absolute())
+
+
+def copy_small_files(source: Path, folder: Path) -> None:
+    """A library's own command also reads a model's other files: its tokenizer, templates and code."""
+    for path in source.iterdir():
+        is_small = path.suffix in _SMALL_FILES or path.name.startswith("tokenizer")
+        if is_small and path.is_file() and path.name != INDEX and not (folder / path.name).exists():
+            write_atomic(folder / path.name, path.read_bytes())

@@ -11,7 +11,14 @@ from pathlib import Path
 from alignment.case.batches import write_batches
 from alignment.case.layout import layout_problems, pad_multiple
 from alignment.case.load import LoadedCase
-from alignment.case.model_source import ModelSource, check_weights, link_checkpoint, model_source
+from alignment.case.model_source import (
+    ModelSource,
+    check_weights,
+    copy_small_files,
+    link_checkpoint,
+    model_source,
+    recipe_model,
+)
 from alignment.case.schema import Case, Side
 from alignment.case.selection import selection_of
 from alignment.errors import AlignError
@@ -38,6 +45,12 @@ class SidePlan:
     selection: Selection
     use_accuracy_compatible: bool
     deterministic_mode: bool
+    source: ModelSource | None = None  # the case's model, or else the one that its recipe names
+    files: Path | None = None  # the folder that its recipe names, which has the tokenizer
+
+    def checkpoint(self, inputs: Path) -> Path:
+        """Its view of the model. ms-swift tells some models by their folder's name, so that is kept."""
+        return inputs / f"checkpoint.{self.name}" / (self.files.name if self.files else "")
 
 
 @dataclass(frozen=True)
@@ -58,11 +71,17 @@ class Plan:
         models = {name: side.model for name, side in self.sides.items() if side.model}
         skipped: dict[str, str] = {}
         for name, model in models.items():
-            assert source and weights
+            side = self.sides[name]
+            assert side.source
+            own = weights or side.source.write_weights(folder / "weights")
             if isinstance(model, Architecture):  # a library's model is checked by its driver, as it loads
-                check_weights(model, weights)
-            skipped |= {tensor: reason for tensor in source.tensors() if (reason := model.why_skipped(tensor))}
-            link_checkpoint(weights, model.config, folder / f"checkpoint.{name}")
+                check_weights(model, own)
+            skipped |= {tensor: reason for tensor in side.source.tensors() if (reason := model.why_skipped(tensor))}
+            link_checkpoint(own, model.config, side.checkpoint(folder))
+            if side.files:
+                copy_small_files(side.files, side.checkpoint(folder))
+        if self.loaded.recipes:  # their batches are drawn by the trainers themselves
+            return skipped
         vocab = min((model.vocab for model in models.values() if model.vocab), default=DEFAULT_VOCABULARY)
         vocab -= source.spare_ids if source else 0
         shape = (train.steps, train.microbatches, train.micro_batch_size)
@@ -84,7 +103,7 @@ def make_plan(loaded: LoadedCase) -> Plan:
     multiple = case_padding(case)
     sides = {name: _plan_side(loaded, name, source, multiple) for name in case.sides}
     for side in sides.values():
-        if side.side.command:
+        if side.side.command or side.side.recipe:
             continue
         assert side.model
         layout = layout_problems(side.parallel, side.model, side.recipe)
@@ -96,6 +115,13 @@ def make_plan(loaded: LoadedCase) -> Plan:
 def _plan_side(loaded: LoadedCase, name: str, source: ModelSource | None, multiple: int) -> SidePlan:
     case, where = loaded.case, loaded.path
     side = case.sides[name]
+    files = None
+    if own := loaded.recipes.get(name):
+        if not (own.model or source):
+            raise AlignError(f"{own.recipe.path}: names no model, and the case has none")
+        if not source or (own.model and Path(own.model).is_dir()):
+            named = recipe_model(own.model or "", f"{own.recipe.path}: the model")
+            source, files = source or named, named.folder
     model = _side_model(side, name, source, where)
     train = validate(Recipe, vars(case.train) | side.train, where, f"sides.{name}.train.")
     for key in _SHARED_TRAIN_KEYS:
@@ -107,11 +133,13 @@ def _plan_side(loaded: LoadedCase, name: str, source: ModelSource | None, multip
         getattr(case if getattr(side, key) is None else side, key)
         for key in ("use_accuracy_compatible", "deterministic_mode")
     )
-    stock_padding = side.backend == "megatron" and not accurate
+    stock_padding = side.backend == "megatron" and not accurate and not loaded.recipes
     padding = train.pad_multiple or (None if stock_padding else multiple)
     recipe = dataclasses.replace(train, pad_multiple=padding)
     selection = selection_of(loaded, source, recipe)
-    return SidePlan(name, side, side.backend or "", model, recipe, side.parallel, selection, accurate, deterministic)
+    return SidePlan(
+        name, side, side.backend or "", model, recipe, side.parallel, selection, accurate, deterministic, source, files
+    )
 
 
 def _side_model(side: Side, name: str, source: ModelSource | None, where: Path) -> ModelConfig | None:

@@ -43,6 +43,7 @@ class Data(Strict):
 class Side(Strict):
     backend: BackendName | None = None
     command: Annotated[list[Annotated[str, BeforeValidator(_word)]], Field(min_length=1)] | None = None
+    recipe: str | None = None  # a file for `megatron sft` or `paddleformers-cli train`
     python: str | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     parallel: Annotated[Parallel, BeforeValidator(_without_null_dp)] = Parallel()
@@ -65,6 +66,13 @@ class Side(Strict):
             raise ValueError("parallel has no effect on a side that is a command, which starts its own ranks")
         return self
 
+    @model_validator(mode="after")
+    def _a_recipe_stands_alone(self) -> Self:
+        others = ("backend", "command", "model", "train", "optimizer", "parallel")
+        if self.recipe and (unused := [key for key in others if key in self.model_fields_set]):
+            raise ValueError(f"{unused[0]} has no effect on a side that is a recipe; `options` override its keys")
+        return self
+
 
 class Capture(Strict):
     steps: tuple[PositiveInt, ...] | Literal["all"] | None = None  # None: the first three and the last
@@ -74,11 +82,12 @@ class Capture(Strict):
 
 class Case(Strict):
     description: str = ""
-    model: dict[str, Any] | None = None  # None: both sides are commands, which bring their own
+    model: dict[str, Any] | None = None  # None: the sides are commands or recipes, which bring their own
     data: Data = Data()
     train: Recipe = Recipe()
     precision: Precision = "lifted"
     sides: dict[SideName, Side]
+    world_size: PositiveInt | None = None  # the ranks that the recipes are written for
     capture: Capture = Capture()
     use_accuracy_compatible: bool = True
     deterministic_mode: bool = True

@@ -23,6 +23,7 @@ from alignment.folders.directory import (
 )
 from alignment.folders.earlier import holds_result
 from alignment.launch.agents.redact import Redactor
+from alignment.locations import RECIPES
 from alignment.result import RESULT_FILE, RUN_MARK
 
 # Every NAME=VALUE in a word, also inside `--env=NAME=VALUE`. A message may quote it, and is saved.
@@ -40,6 +41,7 @@ class Attempt:
         words, flags = _read(argv[1:], parser)
         self._out: Path | None = Path(flags["--out"]) if flags.get("--out") else parser.get_default("out")
         cases = [] if self._command in ("diff", "report") else list(map(_case_name, words))
+        cases = [RECIPES] if self._command == "run" and len(cases) == 2 else cases
         places = {DEFAULT_ROOT / case / LATEST: case for case in cases if case not in ("", "..")}
         if self._out:
             places = {self._out: next(iter(cases), "")}

@@ -1,4 +1,4 @@
-"""`align run CASE`."""
+"""`align run CASE`, and `align run SWIFT.yaml PADDLE.yaml`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from alignment.case.load import load_case
+from alignment.case.load import load_case, load_pair
 from alignment.cli.launch_flags import add_launch_arguments, launch_arguments, launch_choices
+from alignment.errors import AlignError
 from alignment.launch.parents import warm_parents
 from alignment.report.terminal import render
 from alignment.result import Result
@@ -15,7 +16,8 @@ from alignment.run.case_run import RunOptions, run_case
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("case", metavar="CASE", help="a name in configs/, or a path")
+    parser.add_argument("case", metavar="CASE", help="a name in configs/, or a path; or a trainer's own recipe")
+    parser.add_argument("other", nargs="?", metavar="RECIPE", help="the other trainer's recipe, if the first is one")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key of the case")
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run directory (default: runs/CASE/STAMP)")
     parser.add_argument("--gate", choices=("rounding", "bitwise"), default="rounding", help="what it takes to pass")
@@ -41,11 +43,14 @@ def execute(args: argparse.Namespace) -> int:
     options = RunOptions(
         gate=args.gate,
         out=args.out,
-        baseline=not args.no_baseline,
+        baseline=not (args.no_baseline or args.other),
         fresh=args.fresh,
         launch=choices,
         flags=(*flags, *launch_arguments(choices)),
     )
-    result = run_case(load_case(args.case, args.set, args.backend), options).result
+    if args.other and args.backend:
+        raise AlignError("--backend has no effect on two recipes, which name their own trainers")
+    loaded = load_pair(args.case, args.other, args.set) if args.other else load_case(args.case, args.set, args.backend)
+    result = run_case(loaded, options).result
     print_result(result, as_json=args.json)
     return result.exit_status

@@ -30,10 +30,21 @@ def check_recipes(
 ) -> Report:
     """`config` stands in for the config.json of a model folder that is not on this machine."""
     recipes = Recipe(paddle_path, "paddle"), Recipe(swift_path, "swift")
+    return compare_recipes(recipes, world_size=world_size, config=config, set_aside=set_aside)
+
+
+def compare_recipes(
+    recipes: tuple[Recipe, Recipe],
+    *,
+    world_size: int | None = None,
+    config: Path | None = None,
+    set_aside: Sequence[str] = (),
+) -> Report:
+    """Paddle's recipe comes first."""
     layouts = Layout.of(recipes[0]), Layout.of(recipes[1])
     configs = model_config.find_config(recipes[0], config), model_config.find_config(recipes[1], config)
     model = configs[1] or configs[0]
-    report = Report(_world_size(recipes, layouts, world_size), set_aside=list(set_aside))
+    report = Report(least_world_size(recipes, world_size), set_aside=list(set_aside))
     a = paddle.resolve(recipes[0], layouts[0], report.world_size, configs[0] or model)
     b = swift.resolve(
         recipes[1], layouts[1], report.world_size, model, against_pretraining=a["objective"].value == "pt"
@@ -76,7 +87,9 @@ def _account_for_other_rules(a: Settings, b: Settings, recipes: tuple[Recipe, Re
         report.leave_open("optimizer", f"optimizer: both use {optimizer}, but only AdamW's own settings are compared")
 
 
-def _world_size(recipes: tuple[Recipe, Recipe], layouts: tuple[Layout, Layout], given: int | None) -> int:
+def least_world_size(recipes: Sequence[Recipe], given: int | None) -> int:
+    """The number that is given, or else the least that the layouts fit."""
+    layouts = [Layout.of(recipe) for recipe in recipes]
     for recipe, layout in zip(recipes, layouts, strict=True):
         if given and given % layout.smallest_world:
             raise AlignError(f"{recipe.path}: {layout} needs a multiple of {layout.smallest_world} ranks, not {given}")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from alignment.errors import AlignError
 from alignment.files import parse_json
+from alignment.recipes.paths import anchored
 from alignment.yamlio import read_yaml_mapping
 
 Stack = Literal["paddle", "swift"]
@@ -48,10 +50,33 @@ def defaults() -> dict[str, dict[str, Any]]:
     return read_yaml_mapping(Path(__file__).with_name("defaults.yaml"))
 
 
+def stack_of(keys: Collection[str], path: Path) -> Stack:
+    """The trainer whose own keys a recipe has more of."""
+    paddle, swift = (defaults()[stack].keys() for stack in TRAINERS)
+    counts = len((paddle - swift).intersection(keys)), len((swift - paddle).intersection(keys))
+    if counts[0] == counts[1]:
+        raise AlignError(f"{path}: is a recipe neither for `megatron sft` nor for `paddleformers-cli train`")
+    return "paddle" if counts[0] > counts[1] else "swift"
+
+
+def _overridden(keys: Mapping[Any, Any], options: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """A mapping is merged into the recipe's own, and null removes a key."""
+    merged = {str(key): value for key, value in keys.items()}
+    for key, value in options.items():
+        own = merged.get(key)
+        own = parse_json(own, f"{path}: {key}") if key == EXTRA and isinstance(own, str) else own
+        merged[key] = own | value if isinstance(own, dict) and isinstance(value, dict) else value
+    return {key: value for key, value in merged.items() if value is not None}
+
+
 class Recipe:
-    def __init__(self, path: Path, stack: Stack) -> None:
-        self.path, self.stack = path, stack
-        self.given = {str(key): value for key, value in read_yaml_mapping(path).items() if value is not None}
+    def __init__(
+        self, path: Path, stack: Stack | None = None, options: Mapping[str, Any] = {}, folders: Sequence[Path] = ()
+    ) -> None:
+        """Without a `stack`, its keys tell. `options` override them, and relative paths are sought in `folders`."""
+        self.path, self.raw = path, anchored(_overridden(read_yaml_mapping(path), options, path), folders)
+        self.stack = stack = stack or stack_of(self.raw, path)
+        self.given = dict(self.raw)
         self.defaults = _FORK_DEFAULTS | defaults()[stack] | defaults()[f"{stack}_model"]
         self.read: set[str] = set()
         self.unused: set[str] = set()  # keys that have no effect, given the others

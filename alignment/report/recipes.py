@@ -30,7 +30,7 @@ def changes(result: Result) -> Iterator[str]:
 
 def _advice(key: RecipeKey) -> str:
     now = f"{key.key} is {'not set' if key.value is None else _value(key.value)}"
-    now += " by default" if key.default and key.value is not None else ""
+    now += " (the default)" if key.default and key.value is not None else ""
     return now if key.aligned is None else f"{now}; to align, set it to {_value(key.aligned)}"
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from alignment.case.load import LoadedCase, case_argument
+from alignment.case.load import LoadedCase
 from alignment.case.plan import Plan, make_plan
 from alignment.compare.coverage import parameter_gaps, row_gaps, scalar_notes, stand_ins, training_gaps
 from alignment.compare.policy import Policy
@@ -31,7 +31,9 @@ from alignment.run.coverage import recipe_gaps
 from alignment.run.determinism import prove_determinism
 from alignment.run.diagnosis import Diagnostician
 from alignment.run.progress import Progress
+from alignment.run.recipe_run import RecipeRun, changes_in, sort_known
 from alignment.run.runner import Request, Runner
+from alignment.spec.backends import BACKENDS
 
 Dumps = dict[str, Dump]  # by side
 
@@ -71,14 +73,16 @@ def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
     flags += map(redact, options.flags)
     result = Result(case=loaded.name, verdict="error", gate=options.gate, precision=case.precision)
     result.started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
-    result.rerun = shlex.join(["align", "run", case_argument(loaded.path), *flags])
+    result.rerun = shlex.join(["align", "run", *loaded.arguments, *flags])
     outcome = Outcome(result)
     with run_directory(loaded.name, options.out, options.root) as directory:
         result.directory = str(directory)
         try:
             outcome.plan = make_plan(loaded)
             runner = Runner(outcome.plan, directory, options.launch, Progress(loaded.name), fresh=options.fresh)
-            _judge(runner, options, outcome, *_train(runner, outcome))
+            recipes = RecipeRun(runner)
+            recipes.compare_inputs()
+            _judge(runner, recipes, options, outcome, *_train(runner, outcome))
         except AlignError as error:
             result.verdict, result.error = "error", str(error)
         result.untested[:0] = stand_ins(result.sides)
@@ -100,17 +104,19 @@ def _train(runner: Runner, outcome: Outcome) -> tuple[Dumps, Dumps]:
         raw = [runner.raw[dump.path] for dump in dumps]
         outcome.own, outcome.lifted = (dict(zip(sides, pair, strict=True)) for pair in (raw[:2], raw[-2:]))
     finally:
-        outcome.result.sides = {name: _side(runner, name, outcome.own.get(name)) for name in sides}
+        outcome.result.sides = {name: _side(runner, name, outcome) for name in sides}
     for name, side in sides.items():
         require_claims(side, runner.plan.case.precision, outcome.own[name])
         require_claims(side, "lifted", outcome.lifted[name])
     return dict(zip(sides, dumps[:2], strict=True)), dict(zip(sides, dumps[-2:], strict=True))
 
 
-def _judge(runner: Runner, options: RunOptions, outcome: Outcome, own: Dumps, lifted: Dumps) -> None:
+def _judge(
+    runner: Runner, recipes: RecipeRun, options: RunOptions, outcome: Outcome, own: Dumps, lifted: Dumps
+) -> None:
     """The sides against each other first, since the baseline and the proofs depend on how that ends."""
     plan, result = runner.plan, outcome.result
-    policy = Policy(options.gate, plan.case.waive, plan.case.known)
+    policy, known_inputs = recipes.apart(Policy(options.gate, plan.case.waive, plan.case.known))
     runner.progress.update("harness", "comparing")
     try:
         diagnosis = Diagnostician(runner, policy).diagnose(own, lifted)
@@ -123,7 +129,9 @@ def _judge(runner: Runner, options: RunOptions, outcome: Outcome, own: Dumps, li
         runner.progress.update("harness", None)
     diverged = between.verdict == "diverged"
     beside = list(standing.findings(between.rows, explained=diverged))
-    result.checks = [Check(name=SIDES_AGREE, passed=between.passed), *filter(None, [standing.check])]
+    of_inputs, accepted_inputs = sort_known(recipes.findings([*between.findings, *between.accepted]), known_inputs)
+    beside += of_inputs
+    result.checks = [Check(name=SIDES_AGREE, passed=between.passed and not of_inputs), *filter(None, [standing.check])]
     if plan.case.prove_determinism and not diverged:
         for check, findings in prove_determinism(runner, outcome.own):
             result.checks.append(check)
@@ -133,19 +141,22 @@ def _judge(runner: Runner, options: RunOptions, outcome: Outcome, own: Dumps, li
     decided = decide(dataclasses.replace(diagnosis.comparison, beside=beside, doubts=doubts), policy)
     for name in decided.model_fields_set:
         setattr(result, name, getattr(decided, name))
+    recipes.name_keys([*result.findings, *result.accepted])
+    result.accepted[:0] = accepted_inputs
     for finding in result.findings:
         if finding.is_fault and finding.rows:
             standing.attribute(finding)
     reference = next(iter(plan.sides))
-    result.notes = [*between.notes, *_notes(runner, outcome.own), *diagnosis.notes, *standing.notes]
+    result.notes = [*between.notes, *recipes.notes, *_notes(runner, outcome.own), *diagnosis.notes, *standing.notes]
     result.notes += scalar_notes(outcome.lifted)
     result.untested += [*diagnosis.untested, *training_gaps(lifted[reference]), *row_gaps(result.rows)]
     result.untested += [*parameter_gaps(*lifted.values()), *recipe_gaps(plan.sides[reference])]
+    result.untested += recipes.gaps({name: side.changes for name, side in result.sides.items()})
     result.not_compared = [part.text for dump in lifted.values() for part in dump.left_out]
 
 
-def _side(runner: Runner, name: str, dump: Dump | None) -> Side:
-    planned, prepared = runner.plan.sides[name], runner.prepared[name]
+def _side(runner: Runner, name: str, outcome: Outcome) -> Side:
+    planned, prepared, dump = runner.plan.sides[name], runner.prepared[name], outcome.own.get(name)
     trace = Path(name, TRACE_FILE)
     return Side(
         backend=planned.backend,
@@ -156,6 +167,8 @@ def _side(runner: Runner, name: str, dump: Dump | None) -> Side:
         losses=dump.losses if dump else {},
         info={**dump.info, "skipped_tensors": runner.skipped} if dump else {},
         environment=prepared.recorded,
+        recipe=planned.side.recipe or "",
+        changes=changes_in([dump, outcome.lifted[name]] if dump else []),
     )
 
 
@@ -165,7 +178,8 @@ def _notes(runner: Runner, dumps: dict[str, Dump]) -> Iterator[str]:
     for name, side in sides.items():
         where = where_it_ran(side, runner.prepared[name].device, dumps[name])
         layout = [key if v is True else f"{key}{v}" for key, v in where["parallel"].items() if v is True or v > 1]
-        ran.append(f"{name}: {' '.join([side.backend or 'a command', *layout])} on {where['device']}")
+        what = (BACKENDS[side.backend].workflow or side.backend) if side.backend else "a command"
+        ran.append(f"{name}: {' '.join([what, *layout])} on {where['device']}")
     yield "; ".join([*ran, runner.plan.case.precision])
     ours, theirs = (dump.losses for dump in dumps.values())
     if ours and theirs:

@@ -19,13 +19,15 @@ _COMMAND_OPTIONS = ("te_off", "pad_multiple", "names")
 
 def job_of(plan: Plan, name: str, inputs: Path, out: Path, device: str) -> Job:
     side, precision = plan.sides[name], plan.case.precision
+    own = plan.loaded.recipes.get(name)
+    options = {"options": own.keys if own else side.side.options, "keep_bits": False}
     return Job(
         **dataclasses.asdict(side.selection),
-        **(_command_options(plan, name) if side.side.command else {"options": side.side.options, "keep_bits": False}),
+        **(_command_options(plan, name) if side.side.command else options),
         side=name,
         backend=side.backend,
         run=uuid.uuid4().hex,
-        checkpoint=str(inputs / f"checkpoint.{name}") if side.model else "",
+        checkpoint=str(side.checkpoint(inputs)) if side.model else "",
         batches=str(inputs / "batches.npz"),
         out=str(out),
         last_step=side.recipe.steps,

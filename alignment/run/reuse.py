@@ -21,6 +21,7 @@ from alignment.errors import AlignError
 from alignment.files import read_json_object, write_atomic
 from alignment.folders.earlier import EARLIER
 from alignment.launch.prepare import PreparedSide
+from alignment.spec.backends import BACKENDS
 from alignment.spec.job import Job
 from alignment.worker.code_state import code_file
 
@@ -29,8 +30,9 @@ _VOLATILE = re.compile(r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|PYTEST_\w+")
 
 
 def reusable(job: Job, side: PreparedSide) -> bool:
-    """A patch or a command is arbitrary code, which may read anything."""
-    return not (job.patch or not job.backend or not job.deterministic_mode or side.container or side.hosts)
+    """A patch or a command is arbitrary code, and a recipe may name some. That may read anything."""
+    arbitrary = job.patch or not job.backend or BACKENDS[job.backend].workflow
+    return not (arbitrary or not job.deterministic_mode or side.container or side.hosts)
 
 
 def reuse_key(job: Job, side: PreparedSide, inputs: str) -> str:

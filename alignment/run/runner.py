@@ -8,11 +8,11 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
@@ -34,13 +34,17 @@ from alignment.run.completeness import require_checkpoint_used, require_complete
 from alignment.run.jobs import job_of
 from alignment.run.paired import Paired
 from alignment.run.progress import Progress
-from alignment.spec.job import Job
+from alignment.spec.drawn import Row, read_rows
+from alignment.spec.job import Job, Parallel
 
 # For deciding whether two workers fit at once: a framework's own footprint, and a float64 parameter with its
 # gradient, Adam's moments and the copies made while stepping.
 _BYTES_A_RANK = 1 << 30
 _BYTES_A_PARAMETER = 64
 _ONE_SIDED = "one_sided.json"
+_ROWS = "rows.json"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -91,19 +95,10 @@ class Runner:
             return dict(zip(self.plan.sides, each(prepare, self.plan.sides), strict=True))
 
     def run(self, *requests: Request) -> list[Dump]:
-        """The first failure stops the other workers, and is the one that is raised."""
-        cancel = threading.Event()
-        with ThreadPoolExecutor(self._workers()) as pool:
-            futures = [pool.submit(self._run, request, cancel) for request in requests]
-            try:
-                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                    future.result()
-            finally:
-                cancel.set()
-        dumps = [future.result() for future in futures]
+        dumps = self._together([functools.partial(self._run, request) for request in requests])
         self.raw |= {dump.path: dump for dump in dumps}
         if self._paired is None:
-            if self.plan.source and not self._has_command:
+            if self.plan.source and not self._has_command and not self.plan.loaded.recipes:
                 require_checkpoint_used(
                     dumps, [name for name in self.plan.source.tensors() if name not in self.skipped]
                 )
@@ -116,10 +111,45 @@ class Runner:
             for each, dump in zip(requests, dumps, strict=True)
         ]
 
+    def draw(self, sides: Sequence[str]) -> list[list[list[Row]]]:
+        """The microbatches that each side's recipe gives by itself."""
+        return self._together([functools.partial(self._draw, side) for side in sides])
+
+    def _together(self, tasks: Sequence[Callable[[threading.Event], T]]) -> list[T]:
+        """The first failure stops the other workers, and is the one that is raised."""
+        cancel = threading.Event()
+        with ThreadPoolExecutor(self._workers()) as pool:
+            futures = [pool.submit(task, cancel) for task in tasks]
+            try:
+                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                    future.result()
+            finally:
+                cancel.set()
+        return [future.result() for future in futures]
+
+    def _draw(self, name: str, cancel: threading.Event) -> list[list[Row]]:
+        """In one process and in float32, which give the same rows and are the quickest to start."""
+        request = Request(name, "data")
+        folder = self.directory / request.folder
+        job = dataclasses.replace(
+            self._job(request), parallel=Parallel(), lift=False, dtype="float32", draw_to=str(folder / _ROWS)
+        )
+        write_atomic(folder / JOB_FILE, job.to_file())
+        side = dataclasses.replace(self.prepared[name], world_size=1, hosts=self.prepared[name].hosts[:1])
+        try:
+            with self._turn(request) as on_progress:
+                run_worker(
+                    side, folder / JOB_FILE, folder / "logs", timeout=self.plan.case.timeout,
+                    on_progress=on_progress, cancel=cancel,
+                )  # fmt: skip
+        finally:
+            self.progress.update(request.folder, None)
+        return read_rows(folder / _ROWS)
+
     def _workers(self) -> int:
         needed = 0
         for side in self.plan.sides.values():
-            parameters = sum(map(math.prod, self.plan.source.tensors().values())) if self.plan.source else 0
+            parameters = sum(map(math.prod, side.source.tensors().values())) if side.source else 0
             needed += side.parallel.world_size * _BYTES_A_RANK + side.parallel.dp * parameters * _BYTES_A_PARAMETER
         # Two copies of a user's command might want the same port or folder.
         alone = self._has_command or any(side.hosts for side in self.prepared.values())

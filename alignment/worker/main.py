@@ -27,9 +27,12 @@ def run(job: Job) -> None:
     backend = BACKENDS[job.backend]
     for module in backend.preload.modules if job.device == "cpu" else ():  # as a worker that is forked has them
         importlib.import_module(module)
-    importlib.import_module(f"alignment.capture.frameworks.{backend.framework}_hooks").search(job)
+    if not job.draw_to:
+        importlib.import_module(f"alignment.capture.frameworks.{backend.framework}_hooks").search(job)
     driver = importlib.import_module(f"alignment.drivers.{job.backend}.train")
     facts = driver.train(job, functools.partial(_make_ready, job))
+    if job.draw_to:
+        return
     session = current.sessions[os.getpid()]
     session.info |= {"backend": job.backend, "parallel": dataclasses.asdict(job.parallel), **facts}
     session.info["precision"] = "lifted" if job.lift else job.dtype

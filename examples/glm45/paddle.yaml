@@ -1,18 +1,26 @@
+# paddleformers-cli train paddle.yaml
 model_name_or_path: model
-max_seq_len: 64
-dataloader_shuffle: false
-output_dir: paddle_output
-save_strategy: "no"
-report_to: []
-device: cpu
-amp_master_grad: false
+train_dataset_type: messages
+train_dataset_path: chat.jsonl
+train_dataset_prob: "1.0"
+eval_dataset_path: chat.jsonl
+template: glm4_moe
+max_seq_len: 256
+random_shuffle: false
+output_dir: output/paddle
 
-max_steps: 3
-per_device_train_batch_size: 1
+stage: SFT
+fine_tuning: full
+do_train: true
+bf16: true
+fp16_opt_level: O2
+max_steps: 100
+per_device_train_batch_size: 2
 gradient_accumulation_steps: 2
 learning_rate: 1.0e-4
-lr_scheduler_type: constant
-weight_decay: 0.0
-max_grad_norm: 0.0
-adam_epsilon: 1.0e-8
-adam_beta2: 0.95  # ms-swift's default. Without this line it is 0.999
+lr_scheduler_type: cosine
+warmup_steps: 2
+min_lr: 1.0e-5
+weight_decay: 0.1
+max_grad_norm: 1.0
+save_steps: 50

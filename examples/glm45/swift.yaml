@@ -1,37 +1,22 @@
+# megatron sft swift.yaml
 model: model
 model_type: glm4_moe
-check_model: false
-dataset: [data.jsonl]
+dataset: [chat.jsonl]
 template: glm4_5
-use_chat_template: false
+max_length: 256
 dataset_shuffle: false
 train_dataloader_shuffle: false
-dataloader_num_workers: 1
-dataloader_pin_memory: false
-max_length: 64
-output_dir: swift_output
-no_save_optim: true
-no_save_rng: true
+output_dir: output/swift
 
 tuner_type: full
-torch_dtype: float32
-bf16: false
-fp16: false
-train_iters: 3
-micro_batch_size: 1
-global_batch_size: 2
+bf16: true
+train_iters: 100
+micro_batch_size: 2
+global_batch_size: 4
 lr: 1.0e-4
-lr_decay_style: constant
-weight_decay: 0.0
-clip_grad: 0.0
-adam_eps: 1.0e-8
-moe_aux_loss_coeff: 0.0
-megatron_extra_kwargs: {moe_router_bias_update_rate: 0.0}
-cross_entropy_loss_fusion: false  # it rounds the gradient to bf16, even in float32
-
-# These defaults need Transformer Engine or a GPU.
-ddp_backend: gloo
-attention_backend: unfused
-padding_free: false
-masked_softmax_fusion: false
-gradient_accumulation_fusion: false
+lr_decay_style: cosine
+lr_warmup_iters: 2
+min_lr: 1.0e-5
+weight_decay: 0.1
+clip_grad: 1.0
+save_steps: 50

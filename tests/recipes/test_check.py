@@ -251,9 +251,10 @@ def test_recipes_as_people_write_them_are_equal_and_every_key_is_accounted_for(c
     assert all(part in listed for part in ('dataset = ["s.jsonl"]', "sharding = stage1", "ENV.NCCL_ALGO = Ring"))
 
 
-def test_the_example_is_equal(cli):
-    example = Path(__file__).parents[2] / "examples/glm45"
-    assert cli("check", example / "paddle.yaml", example / "swift.yaml").status == 0
+def test_the_example_differs_in_one_default(cli):
+    example = Path(__file__).parents[2] / "examples/qwen3_moe"
+    findings = cli("check", example / "paddle.yaml", example / "swift.yaml", "--json").json["findings"]
+    assert [finding["name"] for finding in findings] == ["padding_free", "adam_beta2"]
 
 
 def test_equal_settings_that_the_stacks_treat_differently(check):

@@ -1,4 +1,4 @@
-"""examples/glm45: unmodified `megatron sft` against a script on PaddleFormers' Trainer."""
+"""`align capture` and `align diff`: unmodified `megatron sft` against a script on PaddleFormers' Trainer."""
 
 import re
 import subprocess
@@ -12,7 +12,7 @@ from alignment.baseline.file import read_baseline
 from alignment.files import read_json_object
 from alignment.reference.architecture import Architecture
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "glm45"
+EXAMPLE = Path(__file__).parent / "commands"
 pytestmark = pytest.mark.stack
 
 
@@ -44,7 +44,7 @@ def test_equal_recipes_align(cli, dumps):
 
 def test_each_side_records_every_tap_and_parameter(dumps, folder):
     """All that the backends gave when `glm45_air`, the same model with two more layers, was frozen."""
-    frozen = read_baseline(EXAMPLE.parents[1] / "baselines" / "glm45_air.tsv").lines_for("torch")
+    frozen = read_baseline(EXAMPLE.parents[2] / "baselines" / "glm45_air.tsv").lines_for("torch")
     model = Architecture(read_json_object(folder / "model" / "config.json"))
     kinds = ("input", "output", "output_grad", "scores", "choice")
     wanted = {

@@ -1,0 +1,1 @@
+"""ms-swift's own `megatron sft`, on a copy of the user's recipe."""

@@ -1,0 +1,54 @@
+"""What has to change in a recipe for `megatron sft`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from alignment.drivers.recipes.copy import CPU, LAYOUT, LIFT, PRECISION, SAME_BATCH, SHORT_RUN, Copy
+from alignment.spec.job import Job
+
+_NO_TE = "for running without Transformer Engine"
+_WHOLE = "for whole gradients on each rank"
+_NEVER = 10**9
+
+
+def adapt(copy: Copy, job: Job) -> None:
+    copy.keys |= {"model": job.checkpoint, "output_dir": str(Path(job.out).parent / "output")}
+    copy.set(SHORT_RUN, check_model=False, report_to=None, tensorboard_dir=None, val_dataset=None)
+    copy.set(SHORT_RUN, save_strategy="steps", save_steps=_NEVER, eval_steps=_NEVER, async_save=False)
+    _precision(copy, job)
+    copy.set(_NO_TE, attention_backend="unfused", padding_free=False, tp_comm_overlap=False)
+    copy.set(_NO_TE, masked_softmax_fusion=False, gradient_accumulation_fusion=False, apply_rope_fusion=False)
+    copy.set(_NO_TE, moe_permute_fusion=False, moe_enable_deepep=False, use_precision_aware_optimizer=False)
+    copy.set(_NO_TE, fp8_format=None, fp8_recipe=None, fp8_param_gather=False, context_parallel_size=1)
+    copy.set(_NO_TE, cross_entropy_fusion_impl="native")
+    if job.device == "cpu":
+        copy.set(CPU, ddp_backend="gloo", moe_shared_expert_overlap=False, optimizer_cpu_offload=False)
+    recipe = job.recipe
+    copy.set(SAME_BATCH, packing=False, micro_batch_size=recipe.micro_batch_size)
+    copy.set(SAME_BATCH, global_batch_size=recipe.microbatches * recipe.micro_batch_size)
+    _layout(copy, job)
+
+
+def _precision(copy: Copy, job: Job) -> None:
+    if job.dtype == "bfloat16":
+        # Without a GPU, ms-swift's own choice of dtype is float32.
+        copy.set(CPU if job.device == "cpu" else PRECISION, torch_dtype="bfloat16")
+        copy.set(PRECISION, bf16=True, **({"fp16": False} if copy.get("fp16") else {}))
+        return
+    copy.set(LIFT if job.lift else PRECISION, torch_dtype="float32", bf16=False, fp16=False)
+    if job.lift:  # it rounds its gradient to bf16 in any precision
+        copy.set(LIFT, cross_entropy_loss_fusion=False)
+
+
+def _layout(copy: Copy, job: Job) -> None:
+    parallel = job.parallel
+    copy.set(LAYOUT, tensor_model_parallel_size=parallel.tp, expert_model_parallel_size=parallel.ep)
+    copy.set(LAYOUT, pipeline_model_parallel_size=parallel.pp, virtual_pipeline_model_parallel_size=None)
+    copy.set(LAYOUT, expert_tensor_parallel_size=1)
+    if parallel.pp == 1:
+        copy.set(LAYOUT, decoder_first_pipeline_num_layers=None, decoder_last_pipeline_num_layers=None)
+        copy.set(LAYOUT, pipeline_model_parallel_layout=None)
+    copy.set(_WHOLE, use_megatron_fsdp=False, overlap_grad_reduce=False, overlap_param_gather=False)
+    if parallel.world_size > parallel.pp:
+        copy.set(_WHOLE, use_distributed_optimizer=False)

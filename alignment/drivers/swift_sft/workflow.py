@@ -1,0 +1,87 @@
+"""Running `megatron sft` in this process. Only where its batches come from, and when it stops, are ours."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from swift.cli.main import parse_yaml_args
+from swift.megatron import MegatronSftArguments, megatron_sft_main
+from swift.megatron.trainers import MegatronTrainer
+
+from alignment.drivers.failures import done_by
+from alignment.drivers.progress import Ready
+from alignment.drivers.recipes import data
+from alignment.drivers.recipes.copy import Copy, defaults_of
+from alignment.drivers.swift_sft.changes import adapt
+from alignment.errors import AlignError
+from alignment.patches.megatron import no_te
+from alignment.patches.registry import wrap
+from alignment.spec.drawn import Row
+from alignment.spec.job import IGNORED_LABEL, Job
+
+
+def run(job: Job, ready: Ready) -> list[dict[str, Any]]:
+    """Returns what was changed in the recipe."""
+    copy = Copy(job.options, defaults_of(MegatronSftArguments))
+    adapt(copy, job)
+    argv = [str(copy.write(Path(job.out).parent))]
+    parse_yaml_args(argv)
+    if job.draw_to:
+        wrap(MegatronTrainer, "train_step")(lambda _, trainer, batches: data.draw(job, _own(trainer, batches)))
+    else:
+        _train_on_shared_batches(job, ready)
+    with done_by("ms-swift", "run this recipe"), contextlib.suppress(data.Enough):
+        megatron_sft_main(argv)
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+    return copy.changes
+
+
+def _own(trainer: Any, batches: Iterator[dict[str, Any]]) -> Iterator[list[Row]]:
+    decode = trainer.template.tokenizer.decode
+    for batch in batches:
+        if "loss_scale" in batch and set(batch["loss_scale"][batch["labels"] != IGNORED_LABEL].tolist()) - {1}:
+            raise AlignError("its `loss_scale` gives tokens unequal weights, and a shared batch cannot carry those")
+        fields = batch["input_ids"].tolist(), batch["labels"].roll(-1, -1).tolist(), batch["position_ids"].tolist()
+        yield [
+            Row(ids[:size], labels[:size], positions[:size], data.pieces(ids[:size], decode), ids[size:])
+            for ids, labels, positions, size in zip(*fields, batch["seq_lens"], strict=True)
+        ]
+
+
+def _train_on_shared_batches(job: Job, ready: Ready) -> None:
+    done = itertools.count(1)
+
+    @functools.cache
+    def batches(trainer: Any) -> Iterator[dict[str, Any]]:
+        for batch in data.shared(job, parallel_state.get_data_parallel_rank(), trainer.args.data_parallel_size):
+            rows = zip(batch.input_ids.tolist(), batch.labels.tolist(), strict=True)
+            # ms-swift shifts its labels by rolling them, so the last one travels in the first place.
+            yield trainer.data_collator(
+                [{"input_ids": ids, "labels": [labels[-1], *labels[:-1]]} for ids, labels in rows]
+            )
+
+    @wrap(MegatronTrainer, "_prepare_peft_model")
+    def loaded(original: Callable[..., Any], trainer: Any, chunks: list[torch.nn.Module]) -> Any:
+        result = original(trainer, chunks)
+        for chunk in chunks:
+            ready(chunk)
+            no_te.audit(chunk)
+        return result
+
+    @wrap(MegatronTrainer, "train_step")
+    def step(original: Callable[..., Any], trainer: Any, _: Any) -> Any:
+        for wrapper in trainer.wrapped_models:
+            wrapper.ddp_config.check_for_nan_in_grad = False  # a NaN is to be located, which a crash would prevent
+        result = original(trainer, batches(trainer))
+        if next(done) == job.recipe.steps:
+            raise data.Enough
+        return result

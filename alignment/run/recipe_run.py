@@ -1,0 +1,113 @@
+"""What a run adds when its sides are recipes: their data and settings are compared before they train."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from alignment.case.batches import write_drawn_batches
+from alignment.compare.acceptance import _no_longer_occurs as no_longer_occurs
+from alignment.compare.policy import KnownDivergence, Policy
+from alignment.dump.model import Dump
+from alignment.folders.directory import INPUTS
+from alignment.recipes import advice, batches
+from alignment.recipes.check import compare_recipes
+from alignment.recipes.report import Difference
+from alignment.result import Change, Finding
+from alignment.run.runner import Runner
+
+# Keys whose change leaves a part of the user's real run untested.
+_GAPS = {
+    "model class": "{side} ran {now}, so {was} and PaddleFleet were not tested",
+    "packing": "{side}'s packing was turned off",
+    "fp8": "{side}'s fp8 was turned off",
+    "fp8_format": "{side}'s fp8 was turned off",
+}
+
+
+class RecipeRun:
+    """With no recipe among the sides, it adds nothing."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._sides = runner, runner.plan.loaded.recipes
+        self._recipes = {name: side.recipe for name, side in self._sides.items()}
+        self._data: list[Finding] = []
+        self._differences: list[Difference] = []
+        self.notes: list[str] = []
+
+    def compare_inputs(self) -> None:
+        """Also writes the batches that both sides then train on."""
+        if not self._sides:
+            return
+        train, names = self._runner.plan.case.train, list(self._sides)
+        count = train.steps * train.microbatches * train.micro_batch_size
+        rows = [[row for micro in drawn for row in micro][:count] for drawn in self._runner.draw(names)]
+        shape = train.steps, train.microbatches, train.micro_batch_size
+        write_drawn_batches(rows[0], shape, self._runner.directory / INPUTS / "batches.npz")
+        if len(names) > 1:
+            limits = [side.settings["max_length"].value for side in self._sides.values()]
+            first, second = map(batches.Drawn, names, rows, limits)
+            self._data = batches.compare_batches(first, second, train.micro_batch_size, train.microbatches)
+            self._compare_settings()
+        if self._data or len(names) == 1:
+            self.notes.append(f"both sides trained on {names[0]}'s batches, so that the data hides no other difference")
+        else:
+            self.notes.append(
+                f"the first {count:,} rows of data are the same on both sides, in tokens, labels and padding"
+            )
+
+    def _compare_settings(self) -> None:
+        by_stack = {recipe.stack: recipe for recipe in self._recipes.values()}
+        if len(by_stack) < 2:
+            self.notes.append("both recipes are for one trainer, so their keys were not compared, only their runs")
+            return
+        case = self._runner.plan.case
+        report = compare_recipes((by_stack["paddle"], by_stack["swift"]), world_size=case.world_size)
+        shared_model = case.model is not None
+        self._differences = [each for each in report.findings if not (shared_model and each.name.startswith("config."))]
+        for each in self._differences:
+            if each.name == "global_batch_size":
+                self.notes.append(
+                    f"the batch sizes are those of {case.world_size} rank(s); if you train on another number, "
+                    "give it with --set world_size=N"
+                )
+
+    def apart(self, policy: Policy) -> tuple[Policy, list[KnownDivergence]]:
+        """The policy for tensors, and the `known` entries that are about the data or the recipes."""
+        own = [each for each in policy.known if each.name == batches.NAME or each.name.startswith(advice.PREFIX)]
+        own = own if self._sides else []
+        return dataclasses.replace(policy, known=[each for each in policy.known if each not in own]), own
+
+    def findings(self, of_the_run: Sequence[Finding]) -> list[Finding]:
+        """Those about the data and the recipes. The run's own get the keys that they follow from."""
+        return [*self._data, *advice.advise([*self._data, *of_the_run], self._differences, self._recipes)]
+
+    def name_keys(self, findings: Sequence[Finding]) -> None:
+        self.findings([each for each in findings if each.cause_kind != "recipe" and each not in self._data])
+
+    def gaps(self, changes: dict[str, list[Change]]) -> Iterator[str]:
+        for side, own in changes.items():
+            yield from (_GAPS[each.key].format(side=side, **dict(each)) for each in own if each.key in _GAPS)
+            if sizes := [f"{c.key} {c.was}" for c in own if c.key.endswith("parallel_size") and (c.was or 0) > 1]:
+                yield f"{side} ran without its {', '.join(sizes)}"
+        if self._sides:
+            yield "padding was given to the models as tokens without labels, so their padding masks were not tested"
+
+
+def changes_in(dumps: Sequence[Dump]) -> list[Change]:
+    """Those of a side's runs in its own precision and in float64, each once."""
+    found = {(each["key"], repr(each["now"])): each for dump in dumps for each in dump.info.get("changes", ())}
+    return [Change(**each) for each in found.values()]
+
+
+def sort_known(findings: Sequence[Finding], known: Sequence[KnownDivergence]) -> tuple[list[Finding], list[Finding]]:
+    """The findings that fail, and those that an entry accepts. An entry that accepts none fails too."""
+    failing, accepted, used = [], [], set()
+    for finding in findings:
+        entry = next((e for e in known if e.matches(finding.name) and e.cause in (None, finding.cause_kind)), None)
+        if entry:
+            used.add(entry)
+            accepted.append(finding.model_copy(update={"accepted": entry.reason}))
+        else:
+            failing.append(finding)
+    return [*failing, *(no_longer_occurs(entry) for entry in known if entry not in used)], accepted

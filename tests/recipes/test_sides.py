@@ -1,0 +1,178 @@
+"""What a case takes from its recipes, and what it refuses, before any framework starts."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from alignment.case.load import load_case, load_pair
+from alignment.case.plan import make_plan
+from alignment.compare.policy import KnownDivergence
+from alignment.drivers.paddleformers_cli import changes as paddle_changes
+from alignment.drivers.recipes.copy import Copy
+from alignment.drivers.swift_sft import changes as swift_changes
+from alignment.recipes.advice import advise
+from alignment.recipes.check import compare_recipes
+from alignment.recipes.recipe import defaults
+from alignment.result import Finding
+from alignment.run.jobs import job_of
+from alignment.run.recipe_run import sort_known
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recipes")
+    subprocess.run([sys.executable, EXAMPLES / "prepare.py", "glm45", folder], check=True)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def pair(prepared):
+    return lambda *overrides: load_pair(str(prepared / "paddle.yaml"), str(prepared / "swift.yaml"), overrides)
+
+
+def job(loaded, side):
+    return job_of(make_plan(loaded), side, Path("inputs"), Path("run/dump"), "cpu")
+
+
+def test_the_order_of_the_files_does_not_matter(pair):
+    case = pair().case
+    assert [(name, Path(side.recipe).name) for name, side in case.sides.items()] == [
+        ("torch", "swift.yaml"),
+        ("paddle", "paddle.yaml"),
+    ]
+    assert (case.precision, case.train.steps, case.train.microbatches, case.train.micro_batch_size) == (
+        "bfloat16", 3, 2, 2,
+    )  # fmt: skip
+
+
+def test_paths_are_found_beside_the_recipe(pair, prepared):
+    keys = job(pair("sides.torch.options.dataset=[chat.jsonl#8, owner/name]"), "torch").options
+    assert keys["dataset"] == [f"{prepared}/chat.jsonl#8", "owner/name"]
+    keys = job(pair("sides.paddle.options.train_dataset_path=chat.jsonl,chat.jsonl"), "paddle").options
+    assert keys["train_dataset_path"] == f"{prepared}/chat.jsonl,{prepared}/chat.jsonl"
+
+
+def test_unequal_precisions_are_compared_in_float64(pair):
+    assert pair("sides.paddle.options.compute_type=float32").case.precision == "lifted"
+
+
+def test_a_run_is_no_longer_than_its_recipes(pair):
+    assert pair("sides.torch.options.train_iters=2").case.train.steps == 2
+
+
+def test_a_recipes_variables_reach_its_side_but_not_those_that_launch(pair):
+    loaded = pair("sides.torch.options.ENV={NPROC_PER_NODE: 2, CUDA_VISIBLE_DEVICES: 3, NCCL_ALGO: Ring}")
+    assert (loaded.case.sides["torch"].env, loaded.case.world_size) == ({"NCCL_ALGO": "Ring"}, 2)
+
+
+def test_a_hubs_token_is_not_stored(pair):
+    assert "very-secret" not in job(pair("sides.torch.options.hub_token=very-secret"), "torch").to_file()
+
+
+@pytest.mark.parametrize(("size", "ranks"), [(2, 2), (64, 1)])
+def test_a_small_layout_is_kept(pair, size, ranks):
+    keys = [f"expert_model_parallel_size={size}", f"global_batch_size={2 * size}"]
+    loaded = pair(*(f"sides.torch.options.{key}" for key in keys))
+    assert loaded.case.sides["torch"].parallel.world_size == ranks
+
+
+def test_a_copy_keeps_the_schedule_and_lists_each_change(pair):
+    for side, stack, module in (("torch", "swift", swift_changes), ("paddle", "paddle", paddle_changes)):
+        own = job(pair("precision=lifted"), side)
+        copy = Copy(own.options, defaults()[stack])
+        module.adapt(copy, own)
+        changed = {key for key in own.options | copy.keys if own.options.get(key) != copy.keys.get(key)}
+        assert changed - {"model", "model_name_or_path", "output_dir"} == {each["key"] for each in copy.changes}
+        assert copy.keys.get("train_iters", copy.keys.get("max_steps")) == 100
+        assert copy.keys["output_dir"] == "run/output"
+
+
+def test_a_copy_sets_no_key_that_the_library_lacks():
+    copy = Copy({"a": "True"}, {"a": False, "b": 1})
+    copy.set("why", a=True, b=2, c=3)
+    assert (copy.keys, copy.changes) == (
+        {"a": "True", "b": 2},
+        [{"key": "b", "was": 1, "now": 2, "reason": "why"}],
+    )
+
+
+def advised(loaded, *findings):
+    recipes = {name: side.recipe for name, side in loaded.recipes.items()}
+    differences = compare_recipes((recipes["paddle"], recipes["torch"])).findings
+    return {finding.name: finding for finding in advise(findings, differences, recipes)}
+
+
+def test_a_finding_gets_the_keys_that_it_follows_from(pair):
+    finding = Finding(step=2, phase="update", name="optimizer", cause="Adam's beta2: ...", cause_kind="optimizer")
+    assert "recipe.adam_beta2" not in advised(pair(), finding)
+    assert {side: (key.key, key.value, key.default, key.aligned) for side, key in finding.recipe.items()} == {
+        "torch": ("adam_beta2", 0.95, True, 0.999),
+        "paddle": ("adam_beta2", 0.999, True, 0.95),
+    }
+
+
+def test_no_key_is_blamed_for_a_finding_where_the_recipes_agree(pair):
+    finding = Finding(step=1, phase="update", name="optimizer", cause="weight decay: ...", cause_kind="decay")
+    advised(pair(), finding)
+    assert finding.recipe == {}
+
+
+def test_a_difference_that_starts_after_the_short_run_is_a_finding(pair):
+    found = advised(pair("sides.paddle.options.max_steps=90", "sides.paddle.options.decay_steps=100"))["recipe.steps"]
+    assert (found.step, found.recipe["paddle"].key, found.recipe["paddle"].aligned) == (91, "max_steps", 100)
+
+
+def test_a_known_entry_accepts_only_its_own_kind_and_must_be_needed():
+    template, order = (
+        Finding(step=1, phase="load", name="data", cause="", cause_kind=k) for k in ("template", "order")
+    )
+    known = [KnownDivergence(name="data", cause=cause, reason="meant") for cause in ("template", "padding")]
+    failing, accepted = sort_known([template, order], known)
+    assert [each.cause_kind for each in failing] == ["order", "no_longer_occurs"]
+    assert [(each.cause_kind, each.accepted) for each in accepted] == [("template", "meant")]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["swift.yaml"], "is a trainer's recipe, not a case"),
+        (["swift.yaml", "swift.yaml"], "are both recipes for ms-swift"),
+        (["swift.yaml", "absent.yaml"], "absent.yaml"),
+        (["swift.yaml", "model/tokenizer_config.json"], "config.json: is a recipe neither for"),
+        (["swift.yaml", "paddle.yaml", "--set", "train.lr=0.1"], "train.lr has no effect on a recipe"),
+        (["swift.yaml", "paddle.yaml", "--set", "data.seed=1"], "`data` has no effect"),
+        (["swift.yaml", "paddle.yaml", "--set", "sides.torch.parallel.tp=2"], "parallel has no effect"),
+        (["swift.yaml", "paddle.yaml", "--set", "sides.paddle.options.stage=DPO"], "only the stages SFT and PT"),
+        (["swift.yaml", "paddle.yaml", "--set", "sides.paddle.options.do_train=null"], "trains nothing"),
+        (["swift.yaml", "paddle.yaml", "--set", "sides.torch.options.model=./absent"], "swift.yaml: the model"),
+        (["swift.yaml", "paddle.yaml", "--set", "sides.torch.options.lr=fast"], "lr must be a finite number"),
+    ],
+)
+def test_what_cannot_run_is_refused(cli, prepared, words, cause):
+    done = cli("run", *(prepared / word if word.endswith((".yaml", ".json")) else word for word in words))
+    assert (done.status, cause in done.err) == (2, True), done.err
+
+
+def test_a_refused_pair_does_not_leave_an_earlier_pass_as_the_latest(cli, prepared):
+    files = prepared / "swift.yaml", prepared / "paddle.yaml"
+    cli("run", *files)  # it finds no framework, and leaves a result
+    cli("run", *files, "--set", "train.lr=0.1")
+    assert "train.lr" in json.loads(Path("runs/recipes/latest/result.json").read_text())["error"]
+
+
+def test_a_recipe_beside_a_backend_decides_the_batches(prepared):
+    sides = {"torch": {"backend": "megatron"}, "paddle": {"recipe": str(prepared / "paddle.yaml")}}
+    case = {"model": {"path": str(prepared / "model")}, "train": {"lr": 1e-4}, "sides": sides}
+    Path("case.yaml").write_text(json.dumps(case))
+    recipe = job(load_case("case.yaml", ["sides.paddle.options.gradient_accumulation_steps=3"]), "torch").recipe
+    assert (recipe.microbatches, recipe.micro_batch_size, recipe.lr) == (3, 2, 1e-4)
