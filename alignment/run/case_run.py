@@ -19,12 +19,13 @@ from alignment.compare.policy import Policy
 from alignment.compare.verdict import decide
 from alignment.dump.model import Dump
 from alignment.errors import AlignError
-from alignment.folders.directory import DEFAULT_ROOT, run_directory
+from alignment.folders.directory import DEFAULT_ROOT, INPUTS, run_directory
 from alignment.launch.pins.state import gate_state
 from alignment.launch.prepare import LaunchChoices
 from alignment.report.run_page import write_run_report
 from alignment.result import REPORT_FILE, Check, Gate, Result, Side
 from alignment.run.against_baseline import Standing, stand_against_baseline
+from alignment.run.against_checkpoint import blame_by_checkpoint
 from alignment.run.artifacts import TRACE_FILE
 from alignment.run.claims import precision_notes, require_claims, where_it_ran
 from alignment.run.coverage import recipe_gaps
@@ -147,6 +148,8 @@ def _judge(
         if finding.is_fault and finding.rows:
             standing.attribute(finding)
     reference = next(iter(plan.sides))
+    if len({side.source and side.source.folder for side in plan.sides.values()}) == 1:  # recipes may name two models
+        blame_by_checkpoint(result.findings, lifted, plan.sides[reference].checkpoint(runner.directory / INPUTS))
     result.notes = [*between.notes, *recipes.notes, *_notes(runner, outcome.own), *diagnosis.notes, *standing.notes]
     result.notes += scalar_notes(outcome.lifted)
     result.untested += [*diagnosis.untested, *training_gaps(lifted[reference]), *row_gaps(result.rows)]

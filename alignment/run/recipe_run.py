@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from alignment.case.batches import write_drawn_batches
-from alignment.compare.acceptance import _no_longer_occurs as no_longer_occurs
+from alignment.compare.acceptance import no_longer_occurs
 from alignment.compare.policy import KnownDivergence, Policy
 from alignment.dump.model import Dump
 from alignment.folders.directory import INPUTS

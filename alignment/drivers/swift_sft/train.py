@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from alignment.drivers import torch_runtime
-from alignment.drivers.megatron.train import _start_alone as start_alone
+from alignment.drivers.megatron.train import start_alone
 from alignment.drivers.progress import Ready
 from alignment.patches.megatron import stack
 from alignment.spec.job import Job
