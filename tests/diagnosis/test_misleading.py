@@ -85,6 +85,24 @@ def test_passing_an_output_on_unchanged_is_no_cause(lifted, side):
     assert cause.text.endswith(f"on {('torch', 'paddle')[side]} it is a copy of the output of norm")
 
 
+@pytest.mark.parametrize("kind", ["output", "choice"])
+def test_a_later_copy_is_no_source(lifted, kind):
+    values = lifted.normal(2, 2, 24, 8)
+    for name in ("m.last", "parent"):
+        lifted.add(kind, name, *(values if kind == "output" else values.argsort()[..., :2]), exact=True)
+    for text in (lifted.cause("m.last").text, free(lifted)["m.last"]):
+        assert text.startswith("unknown") and "parent" not in text
+
+
+def test_a_setting_that_changes_nothing_in_another_module_is_not_blamed(lifted):
+    for name in ("a", "b"):
+        lifted.settings(name, {"softmax_scale": 1.0}, {"softmax_scale": 0.25})
+    lifted.add("output", "a", *lifted.normal(2, 2, 24, 8))
+    assert lifted.cause("a").kind == "setting"
+    lifted.add("output", "b", lifted.normal(2, 24, 8))
+    assert lifted.cause("a").kind == "unknown"
+
+
 def test_a_gradient_norm_that_is_merely_smaller_matches_no_group_by_chance(make_scene):
     scene = make_scene("float32")
     squares = [np.square(scene.add("grad", f"layers.{n}.weight", scene.normal(16, 8))).sum() for n in range(200)]

@@ -30,6 +30,8 @@ def borrowed(pair: Pair) -> Cause | None:
         if len(np.unique(np.sort(_rows(view.values)), axis=0)) >= VARIED
     }
     used = {side: label(pair.key, key) for side, key in sources.items() if key}
+    if len(set(sources.values())) == 1 < len(sources):
+        return None
     if len(used) == 2:
         return pair.relation(
             "source", lambda this, that: f"{this.name} uses {used[this.name]}, and {that.name} {used[that.name]}"

@@ -65,7 +65,8 @@ def _clip_factors(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
 def clip_formula(pair: Pair) -> Cause | None:
     cause = pair.contrast_numbers("clipping", "clip factor", _clip_factors) if _is(pair, "clip_factor") else None
     if cause and "/ norm" in cause.text and "/ (norm" in cause.text:
-        return Cause(cause.kind, f"{cause.text}; one clips by c / max(norm, c), the other by c / (norm + 1e-06)")
+        side = pair.reference if f"/ norm on {pair.reference.name}," in cause.text else pair.other
+        return cause.plus(f"; {side.name} clips by c / max(norm, c)")
     return cause
 
 

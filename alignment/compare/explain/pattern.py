@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from alignment.compare.explain.boxes import read_box
 from alignment.compare.explain.confined import along, only_within, ranges, wrong_elements
 from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import Pair, View, norm, number, slope
@@ -21,6 +22,18 @@ def _can_matter(pair: Pair, name: str, first: object, second: object) -> bool:
     return first != second
 
 
+def _is_harmless_elsewhere(pair: Pair, name: str) -> bool:
+    """Whether another module agrees although it declares the same two values. They then mean the same."""
+    module, dumps = pair.evidence.module, [view.dump for view in pair.views]
+    for other in dumps[0].settings.keys() - {module}:
+        if all(dump.settings.get(other, {}).get(name) == dump.settings[module][name] for dump in dumps):
+            key = pair.key._replace(name=other + pair.key.name.removeprefix(module))
+            a, b = (read_box(dump.tensors.get(key), pair.box) for dump in dumps)
+            if a is not None and b is not None and a.shape == b.shape and pair.fits(a, b):
+                return True
+    return False
+
+
 @hypothesis(Group.PARTS, rank=110)
 def setting(pair: Pair) -> Cause | None:
     """The one hypothesis that the tensors cannot confirm, and it says so."""
@@ -32,7 +45,7 @@ def setting(pair: Pair) -> Cause | None:
     found = [
         f"{name}: {pair.each(*(number(v) if isinstance(v, float) else v for v in (value, second[name])))}"
         for name, value in first.items()
-        if name in second and _can_matter(pair, name, value, second[name])
+        if name in second and _can_matter(pair, name, value, second[name]) and not _is_harmless_elsewhere(pair, name)
     ]
     return Cause("setting", f"{'; '.join(found)} (declared; not confirmed on the tensors)") if found else None
 

@@ -36,6 +36,8 @@ def neighbours(pair: Pair, view: View) -> Iterator[tuple[Key, np.ndarray]]:
     key, tensors = pair.key, (view.dump if pair.key.kind == "weight" else view.given).tensors
     alike = [each for each, t in tensors.items() if _comparable(key, each) and t.shape == tensors[key].shape]
     here = alike.index(key)
+    if key.kind not in PARAMETER_KINDS:  # what the microbatch computed later can be no source, though it may be a copy
+        alike = alike[: here + 1] + [each for each in alike[here + 1 :] if each[:2] != key[:2]]
     nearest = sorted(range(len(alike)), key=lambda i: (-_kinship(key.name, alike[i].name), abs(i - here)))
     for i in sorted(nearest[1 : NEIGHBOURS + 1], key=lambda i: (alike[i].name.count("."), i)):
         if (values := read_box(tensors[alike[i]], pair.box)) is not None:
@@ -55,7 +57,7 @@ def label(key: Key, other: Key) -> str:
 def _sources(pair: Pair) -> dict[str, Key]:
     """For each side whose tensor is a copy of another of its records, that record."""
     found = {view.name: pair.best(neighbours(pair, view), view.values) for view in pair.views if is_varied(view.values)}
-    return {side: key for side, key in found.items() if key}
+    return {side: key for side, key in found.items() if key} if len(set(found.values())) > 1 else {}
 
 
 @hypothesis(Group.VALUES, rank=170)
