@@ -62,10 +62,12 @@ def diff_dumps(
 
 
 def _findings(a: Dump, b: Dump, rows: Sequence[Row], *, diverged: bool) -> list[Finding]:
-    from alignment.compare import findings  # slow to import, and a pass does not need it
+    from alignment.compare import findings, modules  # slow to import, and a pass does not need them
 
     faults = findings.origins if b.info.get("isolated") else findings.first_divergence
-    return (faults if diverged else findings.unequal_bits)(a, b, rows, side_names(a, b))
+    found = (faults if diverged else findings.unequal_bits)(a, b, rows, names := side_names(a, b))
+    modules.add_classes(found, dict(zip(names, (a, b), strict=True)))
+    return found
 
 
 def _limit_gaps(a: Dump, result: Result) -> Iterator[str]:

@@ -46,7 +46,7 @@ class Upstream:
         if source.kind in _ACTIVATION_GRADIENTS:
             return (before and key.phase == "backward") or key.kind == "grad" or key.phase == "update"
         if source.kind in ("grad", "optimizer"):
-            return key.phase == "update" and (before or key.kind == "updated")
+            return key.kind == "updated" or (key.kind == "optimizer" and source.kind == "grad")
         return source.kind == "batch"
 
     def _has_run(self, parameter: str, key: Key) -> bool:

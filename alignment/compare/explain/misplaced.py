@@ -11,14 +11,19 @@ from alignment.compare.explain.evidence import Cause
 from alignment.compare.explain.pair import Pair, View, is_varied
 from alignment.compare.explain.registry import Group, hypothesis
 
+NEAREST = 1024  # parameters of the same shape that are looked at, in each direction
+
 
 def _holders(pair: Pair, view: View, values: np.ndarray) -> Iterator[str]:
     """The other parameters that have these values on that side. One row rules out most of them."""
     *leading, last = pair.box
     corner = (*(slice(axis.start, axis.start + 1) for axis in leading), last)
-    for key, tensor in view.dump.tensors.items():
-        if key[:3] != pair.key[:3] or key == pair.key or tensor.shape != view.tensor.shape:
-            continue
+    alike = [
+        key for key, each in view.dump.tensors.items() if key[:3] == pair.key[:3] and each.shape == view.tensor.shape
+    ]
+    here = alike.index(pair.key)
+    for key in (*alike[max(0, here - NEAREST) : here], *alike[here + 1 : here + 1 + NEAREST]):
+        tensor = view.dump.tensors[key]
         first = read_box(tensor, corner)
         if first is None or np.abs(first - values[(0,) * len(leading)]).max() > pair.noise * np.abs(values).max():
             continue
