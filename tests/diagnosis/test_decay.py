@@ -26,6 +26,7 @@ def _step(scene, decays, declared=(0.1, 0.1), *, clip=1.0, adam=True):
             weight * (1 - RATE * decay) - RATE * move for decay, move in zip((first, second), moves, strict=True)
         )
         scene.add("updated", name, *updates, exact=True)
+    scene.add("updated", "router.bias", scene.add("weight", "router.bias", scene.normal(4)), exact=True)  # a buffer
     cause = scene.cause("optimizer")
     assert cause.kind == "decay"
     return cause

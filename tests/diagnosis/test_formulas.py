@@ -170,6 +170,14 @@ def test_a_loss_that_counts_padding(wide):
     assert "the sum divided by all 96 positions on paddle" in wide.cause("loss").text
 
 
+def test_a_microbatch_whose_loss_counts_other_tokens(wide):
+    mask, losses = wide.batch(), wide.add("output", "mtp.per_token", wide.rng.uniform(1, 3, (2, 24)))
+    wide.add("loss", "mtp", losses[mask].mean(), losses.mean())
+    wide.add("output_grad", "mtp.per_token", 1.0 * mask, np.ones(mask.shape))
+    text = "the loss: the mean over 34 labelled tokens on torch, the mean over 48 positions on paddle"
+    assert wide.cause("mtp").text == text
+
+
 def test_a_loss_that_includes_another(wide):
     terms = [wide.add("loss", "mtp_loss", value, micro=micro) for micro, value in enumerate([5.31, 5.77])]
     wide.add("loss", "loss", 5.123, 5.123 + 0.1 * np.mean(terms), micro=None)

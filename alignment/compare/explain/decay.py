@@ -26,6 +26,8 @@ def which_weights(pair: Pair, more: float) -> str:
     for key, tensor in reference.dump.tensors.items():
         if not rate or key[:3] != pair.key[:3] or not tensor.size or not (start := start_of(reference.dump, key)):
             continue
+        if key._replace(kind="grad") not in reference.dump.tensors:
+            continue  # a buffer, or frozen
         box = next(slabs(tensor.shape, SAMPLE))
         weight, a, b = (read_box(each, box) for each in (start, tensor, other.dump.tensors.get(key)))
         if weight is None or a is None or b is None or a.shape != b.shape or not weight.any():

@@ -183,10 +183,10 @@ class Pair:
     ) -> Cause | None:
         """Recompute each side from its own inputs, and report it when they follow different formulas."""
         fitting = [[each for each in formulas(view) if self.fits(each[1], view.values)] for view in self.views]
-        if {label for label, _ in fitting[0]} & {label for label, _ in fitting[1]}:
-            return None  # one formula gives both sides, so it is their inputs that differ
         first, second = self.best(fitting[0], self.a), self.best(fitting[1], self.b)
-        return Cause(kind, f"{subject}: {self.each(first, second)}") if first and second else None
+        if not first or not second or first in dict(fitting[1]) or second in dict(fitting[0]):
+            return None  # where one formula gives both sides, it is their inputs that differ
+        return Cause(kind, f"{subject}: {self.each(first, second)}")
 
     def contrast_numbers(
         self, kind: str, subject: str, formulas: Callable[[Pair, View], Iterable[tuple[str, float]]]
