@@ -16,6 +16,7 @@ from alignment.pairing.sites import Layout, Site
 if TYPE_CHECKING:
     from alignment.capture.session import Session
 
+Compute = Callable[[Any, str], Any]
 _DTYPES = ("", "float64", "float32", "bfloat16", "float16")  # a number stands for each, so that ranks can share it
 
 
@@ -38,7 +39,7 @@ class Objective:
     def __init__(self, session: Session) -> None:
         self._session, self._recorder, self._stack = session, session.recorder, session.stack
         self._micros: dict[int, Microbatch] = {}
-        self._root_dtype = ""
+        self._root_dtype, self._in_cross_entropy = "", False
         self.reweighed = False  # whether a microbatch has been given the reference's share
         self._factors = {(step, micro): factor for step, micro, factor in session.options.reweigh}
 
@@ -48,8 +49,22 @@ class Objective:
             return Microbatch()
         return self._micros.setdefault(self._recorder.micro or 0, Microbatch())
 
-    def cross_entropy(self, compute: Callable[[Any, str], Any], labels: Any, ignored: int, reduction: str) -> Any:
-        """Follow a call of the framework's function. `compute(labels, reduction)` makes it. The first one counts."""
+    def cross_entropy(
+        self, compute: Compute, labels: Any, ignored: int, reduction: str, *, masked_later: bool = False
+    ) -> Any:
+        """Follow a call of a cross-entropy. `compute(labels, reduction)` makes it. The first one counts.
+
+        With `masked_later` it may give an ignored token some loss, which its caller drops.
+        """
+        if self._in_cross_entropy:  # a library's own function may use the framework's
+            return compute(labels, reduction)
+        self._in_cross_entropy = True
+        try:
+            return self._cross_entropy(compute, labels, ignored, reduction, masked_later)
+        finally:
+            self._in_cross_entropy = False
+
+    def _cross_entropy(self, compute: Compute, labels: Any, ignored: int, reduction: str, masked_later: bool) -> Any:
         recorder, call = self._recorder, self._session.call_number("loss", "cross_entropy")
         layout = self.by_row(labels)
         site = Site("loss.per_token" + f"#{call + 1}" * bool(call), "cross_entropy", layout, owner="loss")
@@ -72,7 +87,7 @@ class Objective:
         if not (call or is_node):
             self.main(result, counted, result)
         masked = View(lambda values: values * counted.reshape(values.shape))  # whether or not the trainer masks again
-        result = recorder.tap("output", result, site, gradient_view=masked)
+        result = recorder.tap("output", result, site, view=masked if masked_later else None, gradient_view=masked)
         if is_node and not call:
             result = result.clone() if self._factors else result  # Paddle ignores what a hook on a tap's node returns
             self.main(result, counted, result)

@@ -35,6 +35,7 @@ class Stack(abc.ABC):
     data_rank, data_size = 0, 1  # among the ranks that see different microbatches
     tensor_rank, tensor_size = 0, 1
     sequence_parallel = False
+    sequence_first = False  # of its activations, unless a name map says
 
     def __init__(self, root: Any, model: Any, adapter: Adapter) -> None:
         """The trainer calls `root`. Names start at `model`, which is the same unless LoRA wraps it."""

@@ -25,7 +25,7 @@ def _unflattened(rows: int, sequence_first: bool, array: np.ndarray) -> np.ndarr
 
 class Tokens:
     def __init__(self, stack: Stack, sequence_first: bool | None) -> None:
-        self._stack, self._sequence_first = stack, bool(sequence_first)
+        self._stack, self._sequence_first = stack, stack.sequence_first if sequence_first is None else sequence_first
         self.rows: Shape = ()  # of the microbatch at hand
 
     def as_stated(self, tensor: Any) -> Layout:

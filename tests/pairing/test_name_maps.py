@@ -78,6 +78,12 @@ def test_paddlefleets_experts_are_unstacked_split_and_transposed():
     assert "model.layers.4.shared_head.norm.weight" in found
 
 
+def test_paddlefleets_tied_head_on_the_last_stage_is_the_embedding():
+    table, names = np.arange(12).reshape(4, 3), load_map("paddlefleet")
+    assert np.array_equal(mapped(names, {"model.shared_head.weight": table})["model.embed_tokens.weight"], table)
+    assert Naming(names, (), None).logical("model.shared_head") == "lm_head"
+
+
 def test_a_users_map_follows_the_bundled_one(tmp_path):
     (tmp_path / "own.json").write_text(json.dumps(HEAD | {"rename": [["^lm_head", "head"]], "outputs": "."}))
     names = map_for("megatron", [str(tmp_path / "own.json")])

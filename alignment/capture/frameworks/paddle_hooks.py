@@ -17,10 +17,12 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptim
 from alignment.capture import current, follower
 from alignment.capture.frameworks.paddle_adapter import PaddleAdapter, WatchingAdapter, dtype_name
 from alignment.capture.frameworks.paddle_lift import remember_arguments
-from alignment.capture.frameworks.paddle_stack import PaddleStack, dense, innermost
+from alignment.capture.frameworks.paddle_sharding import refusal, refuse_later_stage
+from alignment.capture.frameworks.paddle_stack import PaddleStack, innermost, sharding_size
 from alignment.capture.frameworks.wrappers import without_adapters
 from alignment.capture.stack import Stack
 from alignment.capture.stacks import stack_for
+from alignment.errors import AlignError
 from alignment.patches.registry import patch, wrap
 from alignment.spec.capture import CaptureOptions
 
@@ -47,10 +49,15 @@ def search(options: CaptureOptions) -> None:
             paddle.nn.Layer.__call__ = call
         return original(layer, *args, **kwargs)
 
-    # The pipeline's schedule calls `forward` itself. Once the model is found, the call starts again, through its taps.
+    # The pipeline's schedule calls `forward` itself, and PaddleFormers hands it a copy of the model with this method
+    # bound to the original. So a call that has not come through the session starts again.
     @wrap(PipelineLayer, "forward")
     def look_at_stage(original: Callable[..., Any], layer: PipelineLayer, /, *args: Any, **kwargs: Any) -> Any:
-        return layer.forward(*args, **kwargs) if is_found(layer) else original(layer, *args, **kwargs)
+        is_found(layer)
+        session = current.session()
+        if session and session.stack.root is layer and not (session.in_forward or session.recorder.recomputing):
+            return layer.forward(*args, **kwargs)
+        return original(layer, *args, **kwargs)
 
 
 def stack_of(root: paddle.nn.Layer, options: CaptureOptions) -> Stack:
@@ -59,8 +66,11 @@ def stack_of(root: paddle.nn.Layer, options: CaptureOptions) -> Stack:
     follow_optimizers()
     ranks = paddle.distributed.get_world_size()
     replicated = ranks > 1 and isinstance(root, paddle.DataParallel) and root.group.nranks == ranks
+    if sharding_size() > 1 and options.ranks and len(set(options.ranks)) < ranks:
+        raise refusal("only some ranks of a sharded run", "leave out --ranks")
+    refuse_later_stage(root)
     while isinstance(inner := getattr(root, "_layers", None), paddle.nn.Layer):
-        root = inner
+        refuse_later_stage(root := inner)
     model = without_adapters(root)
     # The lift and isolation change a run's bits anyway.
     adapter = WatchingAdapter() if options.keep_bits and not (options.lift or options.isolate) else PaddleAdapter()
@@ -82,7 +92,9 @@ def follow_optimizers() -> None:
     for kind in {*_descendants(paddle.optimizer.Optimizer), MixPrecisionOptimizer}:
         if "step" in vars(kind):
             wrap(kind, "step")(_step)
-    wrap(HybridParallelOptimizer, "_step")(_step)  # its `step` first sums the gradients over ranks
+    for kind in _descendants(HybridParallelOptimizer):
+        if "_step" in vars(kind):  # its `step` first sums the gradients over ranks
+            wrap(kind, "_step")(_step)
 
 
 @patch
@@ -97,12 +109,19 @@ def follow_paddle() -> None:
 
 
 def _step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    with follower.stepping(optimizer):
+    with _whole_step(optimizer), follower.stepping(optimizer):
         if clip := innermost(optimizer)._grad_clip:
             _follow_clipping(clip.__class__)
         elif session := current.training():
             session.update.kernel_starts()
         return original(optimizer, *args, **kwargs)
+
+
+def _whole_step(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+    session = current.session()
+    if session is None or session.in_step or not isinstance(session.stack, PaddleStack):
+        return contextlib.nullcontext()
+    return session.stack.whole_step(optimizer, isolated=session.recorder.reference is not None)
 
 
 @functools.cache
@@ -112,8 +131,13 @@ def _follow_clipping(kind: Any) -> None:
 
 def _clip(original: Callable[..., Any], clip: Any, gradients: Any) -> Any:
     """Clipping by the global norm keeps that to itself. It is the one square root that it takes."""
-    if (session := current.training()) is None or not session.in_step:
+    if (session := current.training()) is None or not session.in_step or not isinstance(session.stack, PaddleStack):
         return original(clip, gradients)
+    if session.options.lift and type(clip).__name__.endswith("HybridParallelClipGrad"):
+        raise AlignError(
+            f"cannot lift Paddle's {type(clip).__name__}, which leaves float64 gradients out of the norm; "
+            "turn clipping off, or lift on one rank"
+        )
     sqrt, roots = paddle.sqrt, []
 
     def root(*args: Any, **kwargs: Any) -> paddle.Tensor:
@@ -127,7 +151,7 @@ def _clip(original: Callable[..., Any], clip: Any, gradients: Any) -> Any:
         paddle.sqrt = sqrt
     if len(roots) == 1:
         session.update.norm(float(roots[0]), dtype_name(roots[0]))
-    session.update.clipped((tensor, dense(tensor, grad)) for tensor, grad in clipped)
+    session.update.clipped(session.stack.clipped(clipped))
     return clipped
 
 

@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from alignment.capture.adapter import Adapter
+from alignment.capture.frameworks.paddle_sharding import Shards
 from alignment.capture.stack import Stack
+from alignment.errors import AlignError
 
 _SETTINGS = {"weight_decay": "_weight_decay", "adam_beta1": "_beta1", "adam_beta2": "_beta2", "adam_eps": "_epsilon"}
 
@@ -21,6 +24,15 @@ def innermost(optimizer: Any) -> Any:
     while (inner := vars(optimizer).get("_inner_opt")) is not None:
         optimizer = inner
     return optimizer
+
+
+def hybrid_groups() -> Any | None:
+    """Fleet's process groups, once `fleet.init` has made them."""
+    return getattr(fleet.fleet, "_hcg", None)
+
+
+def sharding_size() -> int:
+    return groups.get_sharding_parallel_world_size() if (groups := hybrid_groups()) else 1
 
 
 def dense(parameter: Any, grad: Any) -> Any:
@@ -41,6 +53,45 @@ class PaddleStack(Stack):
         super().__init__(root, model, adapter)
         self.rank, self.world_size = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
         self.stage = model._stage_id if isinstance(model, PipelineLayer) else 0
+        self._shards: Shards | None = None  # during a sharded optimizer's step
+        self._gathered: dict[int, tuple[Any, Any]] | None = None  # master weights that isolation may overwrite
+        if groups := hybrid_groups():
+            self._find_data_ranks(groups)
+
+    def _find_data_ranks(self, groups: Any) -> None:
+        """Sharding ranks see different microbatches too. Experts are told apart only in a library's model."""
+        size = groups.get_data_parallel_world_size() * sharding_size()
+        whole_rows = getattr(groups, "get_context_parallel_world_size", lambda: 1)() <= 1
+        spread = any(getattr(each, "no_sync", False) or hasattr(each, "color") for each in self.model.parameters())
+        if size == self.world_size > 1 and whole_rows and (self.is_library or not spread):
+            self.data_rank = groups.get_data_parallel_rank() * sharding_size() + groups.get_sharding_parallel_rank()
+            self.data_size = size
+
+    def lift(self) -> list[str]:
+        if sharding_size() > 1 and fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"].split_param:
+            raise AlignError("cannot lift sharding with split_param, whose buffers have no float64; lift on one rank")
+        return super().lift()
+
+    @contextlib.contextmanager
+    def whole_step(self, optimizer: Any, *, isolated: bool) -> Iterator[None]:
+        """Around a step. Within it, a sharded optimizer's gradients and master weights read as whole ones."""
+        self._shards = shards = Shards.of(optimizer)
+        self._gathered = {} if isolated else None
+        if shards:
+            shards.complete_gradients()
+        try:
+            yield
+            if shards and self._gathered:
+                for parameter, whole in self._gathered.values():
+                    shards.keep(parameter, whole)
+        finally:
+            self._shards = self._gathered = None
+
+    def clipped(self, gradients: Iterable[tuple[Any, Any]]) -> Iterable[tuple[Any, Any]]:
+        """The model's parameters with their whole gradients, from what the optimizer's clipping returned."""
+        if self._shards:
+            return self._shards.complete_gradients(gradients)
+        return ((tensor, dense(tensor, grad)) for tensor, grad in gradients)
 
     def statistics(self) -> Mapping[str, Any]:
         return {
@@ -76,6 +127,11 @@ class PaddleStack(Stack):
         return paddle.zeros(tensor.shape, "float32" if hasattr(tensor, "main_grad") else tensor.dtype)
 
     def master(self, tensor: Any, optimizer: Any) -> Any:
+        if self._shards:
+            whole = self._shards.updated(tensor)
+            if self._gathered is not None:
+                self._gathered[id(tensor)] = tensor, whole
+            return whole
         master = getattr(innermost(optimizer), "_master_weights", {}).get(tensor.name)
         return master if master is not None and master.shape == tensor.shape else tensor
 
@@ -115,7 +171,7 @@ class PaddleStack(Stack):
         return getattr(inner._learning_rate, "last_epoch", 0)
 
     def optimized(self, optimizer: Any) -> Iterable[Any]:
-        for each in innermost(optimizer)._parameter_list or ():
+        for each in self._shards.parameters if self._shards else innermost(optimizer)._parameter_list or ():
             yield from each["params"] if isinstance(each, dict) else [each]
 
     def facts(self) -> dict[str, Any]:

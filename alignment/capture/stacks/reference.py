@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from alignment.capture.adapter import Adapter, Call
 from alignment.capture.roles.choices import observe_positions
 from alignment.capture.roles.rotary import follow_rotation
-from alignment.capture.stacks.paddlefleet import PaddleFleetStack
+from alignment.capture.stacks.paddlefleet import FleetNamed
 from alignment.capture.taps import Taps
 from alignment.pairing.sites import BATCH_FIRST, Site, Split
 from alignment.reference.model import attention
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from alignment.capture.session import Session
 
 
-class ReferenceStack(PaddleFleetStack):
+class ReferenceStack(FleetNamed):
     backpropagates_sums = takes_shifted_labels = dense_routing = True
 
     def __init__(self, root: Any, model: Any, adapter: Adapter) -> None:
