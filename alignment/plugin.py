@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from alignment.errors import AlignError
+from alignment.errors import AlignError, ExitStatus
 
 if TYPE_CHECKING:
     from alignment.case.discovery import Found
 
 _SUITE = Path(__file__).resolve().with_name("suite.py")
 _FOUND: pytest.StashKey[Found] = pytest.StashKey()
+_DESELECTED: pytest.StashKey[tuple[list[str], bool]] = pytest.StashKey()  # what to say, and whether it is an error
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -69,7 +71,28 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     return None
 
 
+@pytest.hookimpl(trylast=True)  # after -k and -m
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if suite := sys.modules.get("alignment.suite"):
+        config.stash[_DESELECTED] = suite.deselect_what_cannot_run(config, items)
+        getattr(config, "workeroutput", {})["align_deselected"] = config.stash[_DESELECTED]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    """Under pytest-xdist only the workers collect."""
+    if deselected := getattr(node, "workeroutput", {}).get("align_deselected"):
+        node.config.stash[_DESELECTED] = deselected
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    if session.config.stash.get(_DESELECTED, ([], False))[1]:
+        session.exitstatus = int(ExitStatus.ERROR)
+
+
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    for line in config.stash.get(_DESELECTED, ([], False))[0]:
+        terminalreporter.write_line(line)
     found, home = config.stash.get(_FOUND, None), config.invocation_params.dir
     if found and found.others:
         paths = (str(path.relative_to(home) if path.is_relative_to(home) else path) for path in found.others)

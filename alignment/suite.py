@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ from typing import Any
 import pytest
 
 from alignment import locations
+from alignment.baseline.store import Store
 from alignment.case.discovery import find_cases
 from alignment.case.load import LoadedCase, load_case
 from alignment.errors import AlignError
 from alignment.folders.directory import drop_dumps, failure, record_failure
+from alignment.launch.optional import absent_package
 from alignment.launch.parents import warm_parents
 from alignment.report.terminal import render
 from alignment.result import Result
@@ -32,7 +35,7 @@ class BundledCases(pytest.File):
     def collect(self) -> Iterator[pytest.Collector]:
         found = find_cases([locations.bundled() / "configs"], _runs_folder(self.config))
         for path, name in found.names.items():
-            yield CaseTests.from_parent(self, name=name, case_file=path, clash=found.clash(path))
+            yield CaseTests.from_parent(self, name=name, case_file=path, clash=found.clash(path), bundled=True)
         for path in found.others:
             self.warn(
                 pytest.PytestCollectionWarning(f"{path}: not run, because it has no `sides` and so is not a case")
@@ -51,9 +54,9 @@ class UserCase(pytest.File):
 class CaseTests(pytest.Collector):
     """The tests of one case, which share one run of it."""
 
-    def __init__(self, *, case_file: Path, clash: str | None, **kwargs: Any) -> None:
+    def __init__(self, *, case_file: Path, clash: str | None, bundled: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._case_file, self._clash = case_file, clash
+        self._case_file, self._clash, self._bundled = case_file, clash, bundled
         self.shown_by: str | None = None  # the test whose failure gives the whole result
 
     def collect(self) -> Iterator[pytest.Item]:
@@ -62,9 +65,18 @@ class CaseTests(pytest.Collector):
         # A file that does not load fails its own tests. An error here would stop every other case too.
         with contextlib.suppress(AlignError):
             names += [REPEAT, CAPTURE_OFF] * self._loaded.case.prove_determinism
+            if not (self._loaded.case.needs_baseline or Store.beside(self._loaded.path).lifted.exists()):
+                names.remove(BASELINE)
             if self._loaded.case.heavy:
                 self.add_marker("heavy")
         return (CheckItem.from_parent(self, name=name) for name in names)
+
+    @functools.cached_property
+    def absent_package(self) -> str | None:
+        """A user's own case is a gate that they chose, so it is never left out."""
+        with contextlib.suppress(AlignError):
+            return absent_package(self._loaded.case) if self._bundled else None
+        return None
 
     @functools.cached_property
     def _loaded(self) -> LoadedCase:
@@ -117,3 +129,31 @@ class CheckItem(pytest.Item):
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"{self.parent.name}: {self.name}"
+
+
+def deselect_what_cannot_run(config: pytest.Config, items: list[pytest.Item]) -> tuple[list[str], bool]:
+    """Take out the cases that need an absent package. Returns a line for each, and whether one was asked for.
+
+    Then nothing runs.
+    """
+    cases = {item.parent.name: item.parent for item in items if isinstance(item, CheckItem)}
+    absent = {name: case for name, case in cases.items() if case.absent_package}
+    kept = [item for item in items if item.parent not in absent.values()]
+    refused = bool(absent) and (not kept or any(_is_named(config, name) for name in absent))
+    if absent:
+        config.hook.pytest_deselected(items=[item for item in items if refused or item.parent in absent.values()])
+        items[:] = [] if refused else kept
+    outcome = "nothing was run" if refused else "deselected"
+    lines = [
+        f"align: {outcome}, because {name} needs {case.absent_package}, which is not installed"
+        for name, case in absent.items()
+    ]
+    return lines, refused
+
+
+def _is_named(config: pytest.Config, name: str) -> bool:
+    """By its test id, or by a word of `-k` that fits no other case."""
+    others = {path.stem for path in (locations.bundled() / "configs").glob("*.yaml")} - {name}
+    words = set(re.findall(r"[\w.]+", config.getoption("keyword").lower()))
+    by_word = any(word in name and not any(word in other for other in others) for word in words)
+    return by_word or any(name in argument.split("::") for argument in config.args)

@@ -20,7 +20,7 @@ from alignment.spec.job import Parallel, Recipe
 from alignment.validation import Strict
 
 Precision = Literal["lifted", "float32", "bfloat16"]
-BackendName = Literal["megatron", "transformers", "paddle", "paddleformers"]
+BackendName = Literal["megatron", "transformers", "paddle", "paddleformers", "paddlefleet"]
 SideName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]*$", max_length=40)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -96,6 +96,7 @@ class Case(Strict):
     known: tuple[KnownDivergence, ...] = ()
     timeout: PositiveFloat = 300.0
     heavy: bool = False
+    needs_baseline: bool = True  # False: until one is frozen, the sides are compared only with each other
     launch: LaunchOptions = LaunchOptions()
 
     @model_validator(mode="after")

@@ -37,7 +37,7 @@ def resolve_side(case: Case, name: str, world_size: int, run_dir: Path, choices:
     side, options, run_dir = case.sides[name], choices.options(case), run_dir.absolute()
     framework = BACKENDS[side.backend].framework if side.backend else None
     image = choices.image(case, name)
-    python = (side.python or "python3") if image else _interpreter(side, name, framework)
+    python = (side.python or "python3") if image else interpreter(side, name, framework)
     nodes = slurm.nodes_used(world_size if framework else 1, choices.nodes or 1)
     hosts = tuple(slurm.allocated_hosts(choices.nodes)[:nodes]) if choices.nodes else ()
     layers = Layers(case, name, options, dict(choices.env), run_dir, nodes, in_container=bool(image))
@@ -65,19 +65,21 @@ def resolve_side(case: Case, name: str, world_size: int, run_dir: Path, choices:
     for number, (hook, script) in enumerate(find_hooks(options.hooks, hooks_of).items(), 1):
         hooks[hook] = run_hook(on(hoped), side.backend, script, number)
     prepared = on(hoped)
-    if side.device == "cpu" or platform.name == "cpu":
+    package = BACKENDS[side.backend].gpu_package if side.backend else ""
+    if side.device == "cpu" or (platform.name == "cpu" and not package):
         return prepared
-    if not (
-        shortage := _gpu_shortage(prepared, platform) if wants_gpu else f"this machine has no {platform.name} device"
-    ):
+    no_device = "this machine has " + ("no GPU" if platform.name == "cpu" else f"no {platform.name} device")
+    if not (shortage := _gpu_shortage(prepared, platform) if wants_gpu else no_device):
         return prepared
     if side.device == "cuda":
         raise AlignError(f"side {name} asks for device: cuda, and {shortage}")
+    if package:
+        raise AlignError(f"side {name} needs a GPU for {package}, and {shortage}")
     prepared = on("cpu")
     return dataclasses.replace(prepared, notes=[f"{name} runs on the CPU: {shortage}", *prepared.notes])
 
 
-def _interpreter(side: Side, name: str, framework: str | None) -> str:
+def interpreter(side: Side, name: str, framework: str | None) -> str:
     """Links are never followed: a virtual environment is known by the path of its interpreter."""
     variable = f"ALIGN_{(framework or '').upper()}_PYTHON"
     if chosen := side.python or os.environ.get(variable):

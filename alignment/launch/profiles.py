@@ -15,8 +15,8 @@ from alignment.validation import Strict, validate
 from alignment.yamlio import read_yaml_mapping
 
 T = TypeVar("T")
-# From the widest to the narrowest. `paddle` is the framework, and so covers both of its backends.
-Scope = Literal["all", "torch", "paddle", "megatron", "transformers", "paddleformers", "megatron_tp"]
+# From the widest to the narrowest. `paddle` is the framework, and so covers all of its backends.
+Scope = Literal["all", "torch", "paddle", "megatron", "transformers", "paddleformers", "paddlefleet", "megatron_tp"]
 Variables = dict[Scope, dict[str, Value]]
 
 _BUNDLED = Path(__file__).with_name("platforms")

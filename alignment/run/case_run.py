@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from alignment.baseline.store import Store
 from alignment.case.load import LoadedCase
 from alignment.case.plan import Plan, make_plan
 from alignment.compare.coverage import parameter_gaps, row_gaps, scalar_notes, stand_ins, training_gaps
@@ -123,9 +124,8 @@ def _judge(
         diagnosis = Diagnostician(runner, policy).diagnose(own, lifted)
         between = decide(diagnosis.comparison, policy)
         native = None if plan.case.precision == "lifted" else outcome.own
-        standing = (
-            stand_against_baseline(plan, outcome.lifted, native) if options.baseline else Standing(notes=[_NO_BASELINE])
-        )
+        held = options.baseline and (plan.case.needs_baseline or Store.beside(plan.loaded.path).lifted.exists())
+        standing = stand_against_baseline(plan, outcome.lifted, native) if held else Standing(notes=[_NO_BASELINE])
     finally:
         runner.progress.update("harness", None)
     diverged = between.verdict == "diverged"

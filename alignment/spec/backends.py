@@ -27,6 +27,7 @@ class Backend:
     recompute: bool = False
     own_code: tuple[str, ...] = ()  # the parts that are this project's reference, and no shipped library's
     workflow: str = ""  # the library's own training command, where the side is a recipe for it and not a `backend`
+    gpu_package: str = ""  # a package that it needs, which `align setup` does not install and which needs a GPU
     like: str = ""  # the backend whose variables and hooks it shares
 
     def unsupported(self, parallel: Parallel) -> list[str]:
@@ -51,6 +52,14 @@ BACKENDS = {
         precisions=("lifted", "float32"),
         extra_losses=False,
         own_code=("optimizer",),
+    ),
+    "paddlefleet": Backend(
+        "paddle",
+        Preload(("alignment.drivers.paddlefleet.train",), _PADDLE.loggers),
+        precisions=("lifted", "float32"),
+        extra_losses=False,
+        own_code=("optimizer",),
+        gpu_package="paddlefleet",
     ),
     "swift_sft": Backend("torch", _SWIFT_SFT, ("tp", "sp", "ep", "pp", "dp"), workflow="megatron sft", like="megatron"),
     "paddleformers_cli": Backend(

@@ -46,6 +46,7 @@ def run(job: Job, mesh: Mesh, model: paddle.nn.Layer, forward: Forward) -> None:
         optimizer.step()
         for parameter in parameters:
             parameter.clear_gradient(set_to_zero=False)
+            vars(parameter).pop("main_grad", None)  # PaddleFleet's layers would add their next gradients to it
 
 
 def _paddles_own(parameters: Sequence[paddle.Tensor], job: Job) -> paddle.optimizer.AdamW:

@@ -24,23 +24,25 @@ LIBRARY = "PaddleFormers"
 _UNFUSED = {"fuse_rms_norm": False, "_attn_implementation": "eager"}
 
 
-def load_model(job: Job) -> nn.Layer:
+def load_model(job: Job, fleet_settings: dict[str, Any] | None = None) -> nn.Layer:
+    """With `fleet_settings`, the class that PaddleFleet builds."""
     described = ModelConfig(job.config())
     stand_in_for_what_is_absent()
     # The loader writes a file beside the weights, so each run hands it a folder of links.
     with done_by(LIBRARY, f"build {described.model_type}"), tempfile.TemporaryDirectory(prefix="align-") as folder:
-        model_class = _model_class(described.model_type)
+        model_class = _model_class(described.model_type, through_fleet=fleet_settings is not None)
         for file in Path(job.checkpoint).iterdir():
             Path(folder, file.name).symlink_to(file.resolve())
-        config = model_class.config_class.from_pretrained(folder)
+        config_class = model_class.config_class or importlib.import_module("paddleformers.transformers").AutoConfig
+        config = config_class.from_pretrained(folder)
         _spell_out(config, described)
-        _configure(config, job)
+        _configure(config, job, fleet_settings)
         model = model_class.from_pretrained(folder, config=config, dtype="float32")
     model.train()
     return model
 
 
-def _model_class(model_type: str) -> Any:
+def _model_class(model_type: str, *, through_fleet: bool) -> Any:
     """Where there are two, the deprecated class is the one that does not go through PaddleFleet."""
     refusal = f"{LIBRARY} cannot build {model_type}"
     needs_fleet = AlignError(f"{refusal}: it has this model only through PaddleFleet, which this backend does not use")
@@ -50,16 +52,19 @@ def _model_class(model_type: str) -> Any:
     try:
         modeling = importlib.import_module(f"paddleformers.transformers.{model_type}.modeling")
     except ModuleNotFoundError as error:
-        if (error.name or "").startswith("paddlefleet"):
+        if (error.name or "").startswith("paddlefleet") and not through_fleet:
             raise needs_fleet from error
         raise
     own = {name: each for name, each in vars(modeling).items() if getattr(each, "__module__", "") == modeling.__name__}
     if not (names := [name for name in own if re.search("ForCausalLM(Deprecated)?$", name)]):
         raise AlignError(f"{refusal}: it has no class for the text model alone")
-    model_class = own[max(names, key=len)]
-    if getattr(model_class, "is_fleet", False):
-        raise needs_fleet
-    return model_class
+    if not (fitting := [name for name in names if getattr(own[name], "is_fleet", False) == through_fleet]):
+        raise (
+            AlignError(f"{refusal} through PaddleFleet; use the backend paddleformers")
+            if through_fleet
+            else needs_fleet
+        )
+    return own[max(fitting, key=len)]
 
 
 def _spell_out(config: Any, described: ModelConfig) -> None:
@@ -71,12 +76,17 @@ def _spell_out(config: Any, described: ModelConfig) -> None:
         rope.setdefault("factor", 1.0)  # latent attention reads it even when RoPE is not scaled
 
 
-def _configure(config: Any, job: Job) -> None:
+def _configure(config: Any, job: Job, fleet_settings: dict[str, Any] | None) -> None:
+    """PaddleFleet's own config takes over every attribute of this one."""
+    defaults, known = _UNFUSED, [config]
+    if fleet_settings is not None:
+        defaults = fleet_settings
+        known += [importlib.import_module("paddleformers.transformers.gpt_provider").GPTModelProvider]
     for name in job.options:
-        if not hasattr(config, name):
+        if name not in defaults and not any(hasattr(each, name) for each in known):
             hint = did_you_mean(name, vars(config))
             raise AlignError(f"sides.{job.side}.options: {type(config).__name__} has no {name!r}{hint}")
-    for name, value in (_UNFUSED | job.options).items():
+    for name, value in (defaults | job.options).items():
         setattr(config, name, value)
 
 

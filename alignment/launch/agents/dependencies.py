@@ -8,11 +8,9 @@ import sys
 from alignment.launch.agents.probe import locate
 
 
-def require(*modules: str) -> None:
+def require(*modules: str, remedy: str = "install there, or use the environment of `align setup`") -> None:
     if missing := [module for module in modules if not locate(module)]:
-        sys.exit(
-            f"{sys.executable} has no {', '.join(missing)}: install there, or use the environment of `align setup`"
-        )
+        sys.exit(f"{sys.executable} has no {', '.join(missing)}: {remedy}")
 
 
 def put_own_cudnn_first() -> None:
