@@ -1,11 +1,13 @@
-"""How Megatron turns its microbatches' gradients into a step's. Forks change both the sum and the division."""
+"""How Megatron finishes a step's gradients. Forks change the sum, the division and the router's bias update."""
 
 from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from alignment.patches import registry as patches
 from alignment.patches.megatron import token_count
 
 _SAMPLE = 256
+_FINALIZE = "megatron.core.distributed.finalize_model_grads"
 _COMPLETED = (
     "in accuracy mode this Megatron does not divide the gradients by the step's number of tokens, so align's loop did; "
     "with this Megatron, `megatron sft` needs calculate_per_token_loss: false"
@@ -27,27 +30,36 @@ _UNDIVIDED = (
 
 
 def watch(session: Session, model: Any) -> None:
-    """Both are looked at in the first step alone."""
+    """Only the first step is looked at."""
     own = set(map(id, model.parameters()))
     for parameter in session.parameters:
         if id(parameter.tensor) in own and hasattr(parameter.tensor, "main_grad") and parameter.tensor.requires_grad:
             _Accumulation(session, parameter)
-    config = model.config
     if "token_count.divided_by_the_loop" in patches.applied():
         session.note(_COMPLETED)
-    elif config.calculate_per_token_loss and config.finalize_model_grads_func and model is session.stack.model:
+    config = model.config
+    if config.finalize_model_grads_func and model is session.stack.model:
         config.finalize_model_grads_func = functools.partial(_finalize, session, config.finalize_model_grads_func)
 
 
 def _finalize(
-    session: Session, original: token_count.Finalize, chunks: Sequence[Any], tokens: Any = None, **kwargs: Any
+    session: Session, original: token_count.Finalize, chunks: Sequence[Any], *args: Any, **kwargs: Any
 ) -> None:
-    if session.recorder.step > 1 or tokens is None or int(tokens) <= (ranks := session.stack.data_size):
-        original(chunks, tokens, **kwargs)
+    if session.recorder.step > 1:
+        original(chunks, *args, **kwargs)
         return
-    factor = token_count.factor_applied(original, chunks, tokens, **kwargs)
-    if factor == 1 or math.isclose(factor * ranks, 1):
+    tokens, ranks = args[0] if args else kwargs.get("num_tokens"), session.stack.data_size
+    must_divide = tokens is not None and int(tokens) > ranks  # a smaller count could pass for a mean over the ranks
+    module, update = sys.modules[_FINALIZE], "get_updated_expert_bias"
+    with mock.patch.object(module, update, wraps=getattr(module, update, None), create=True) as updates:
+        factor = token_count.factor_applied(original, chunks, *args, **kwargs)
+    if must_divide and (factor == 1 or math.isclose(factor * ranks, 1)):
         session.note(_UNDIVIDED)
+    if updates.call_count > 1 and (rate := session.stack.config.moe_router_bias_update_rate):
+        session.note(
+            f"Megatron updated each router's bias {updates.call_count} times in one step, "
+            f"so it moves by {updates.call_count} times moe_router_bias_update_rate ({rate:g})"
+        )
 
 
 class _Accumulation:

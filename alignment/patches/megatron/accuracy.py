@@ -40,9 +40,9 @@ def mtp_choice_apart() -> None:
     @wrap(MultiTokenPredictionLayer, "__init__")
     def init(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
         original(layer, *args, **kwargs)
-        core = layer.transformer_layer.self_attention.core_attention
-        if getattr(core, "indexer", None) is not None:
-            core.index_share = False
+        for core in layer.modules():
+            if getattr(core, "indexer", None) is not None:
+                core.index_share = False
 
 
 @patch
