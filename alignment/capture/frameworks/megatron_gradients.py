@@ -27,6 +27,10 @@ _UNDIVIDED = (
     "calculate_per_token_loss is on, but Megatron did not divide the gradients by the step's number of tokens, "
     "so they are sums over tokens; set calculate_per_token_loss to false"
 )
+_OVERWRITTEN = (
+    "for some parameters Megatron wrote each microbatch's gradient over the earlier ones, so only the last one counts; "
+    "one microbatch a step on each rank avoids this"
+)
 
 
 def watch(session: Session, model: Any) -> None:
@@ -90,5 +94,6 @@ class _Accumulation:
         earlier, new, roundoff = self._seen
         lost, left = np.linalg.norm(earlier), np.linalg.norm(self._sample(self._parameter.tensor.main_grad) - new)
         if lost > 8 * roundoff * np.linalg.norm(new) and left < lost / 4:
+            self._session.note(_OVERWRITTEN)
             for site in self._parameter.sites:
                 self._session.settings.setdefault(site.name, {})["accumulation"] = "overwritten"
