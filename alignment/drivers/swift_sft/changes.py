@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from alignment.drivers.recipes.copy import CPU, LAYOUT, LIFT, PRECISION, SAME_BATCH, SHORT_RUN, Copy
 from alignment.spec.job import Job
@@ -15,19 +16,27 @@ _NEVER = 10**9
 def adapt(copy: Copy, job: Job) -> None:
     copy.keys |= {"model": job.checkpoint, "output_dir": str(Path(job.out).parent / "output")}
     copy.set(SHORT_RUN, check_model=False, report_to=None, tensorboard_dir=None, val_dataset=None)
-    copy.set(SHORT_RUN, save_strategy="steps", save_steps=_NEVER, eval_steps=_NEVER, async_save=False)
+    soon = [key for key in ("save_steps", "eval_steps") if float(copy.get(key) or _NEVER) <= job.recipe.steps]
+    copy.set(SHORT_RUN, save_strategy="steps", async_save=False, **dict.fromkeys(soon, _NEVER))
     _precision(copy, job)
     copy.set(_NO_TE, attention_backend="unfused", padding_free=False, tp_comm_overlap=False)
     copy.set(_NO_TE, masked_softmax_fusion=False, gradient_accumulation_fusion=False, apply_rope_fusion=False)
     copy.set(_NO_TE, moe_permute_fusion=False, moe_enable_deepep=False, use_precision_aware_optimizer=False)
     copy.set(_NO_TE, fp8_format=None, fp8_recipe=None, fp8_param_gather=False, context_parallel_size=1)
     copy.set(_NO_TE, cross_entropy_fusion_impl="native")
+    if copy.get("moe_token_dispatcher_type") == "flex":
+        copy.set(_NO_TE, moe_token_dispatcher_type="alltoall")
     if job.device == "cpu":
         copy.set(CPU, ddp_backend="gloo", moe_shared_expert_overlap=False, optimizer_cpu_offload=False)
     recipe = job.recipe
     copy.set(SAME_BATCH, packing=False, micro_batch_size=recipe.micro_batch_size)
     copy.set(SAME_BATCH, global_batch_size=recipe.microbatches * recipe.micro_batch_size)
     _layout(copy, job)
+
+
+def is_half_precision(copy: Copy, config: dict[str, Any]) -> bool:
+    dtype = copy.get("torch_dtype") or config.get("dtype") or config.get("torch_dtype")
+    return bool(copy.get("bf16") or copy.get("fp16") or dtype in ("bfloat16", "float16"))
 
 
 def _precision(copy: Copy, job: Job) -> None:

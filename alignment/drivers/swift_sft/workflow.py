@@ -18,10 +18,10 @@ from swift.megatron.trainers import MegatronTrainer
 from alignment.drivers.failures import done_by
 from alignment.drivers.progress import Ready
 from alignment.drivers.recipes import data
-from alignment.drivers.recipes.copy import Copy, defaults_of
-from alignment.drivers.swift_sft.changes import adapt
+from alignment.drivers.recipes.copy import LIFT, Copy, defaults_of
+from alignment.drivers.swift_sft.changes import adapt, is_half_precision
 from alignment.errors import AlignError
-from alignment.patches.megatron import no_te
+from alignment.patches.megatron import float32, no_te
 from alignment.patches.registry import wrap
 from alignment.spec.drawn import Row
 from alignment.spec.job import IGNORED_LABEL, Job
@@ -30,19 +30,26 @@ from alignment.spec.job import IGNORED_LABEL, Job
 def run(job: Job, ready: Ready) -> list[dict[str, Any]]:
     """Returns what was changed in the recipe."""
     copy = Copy(job.options, defaults_of(MegatronSftArguments))
+    widened = is_half_precision(copy, job.config()) and job.dtype == "float32"
     adapt(copy, job)
     argv = [str(copy.write(Path(job.out).parent))]
     parse_yaml_args(argv)
     if job.draw_to:
         wrap(MegatronTrainer, "train_step")(lambda _, trainer, batches: data.draw(job, _own(trainer, batches)))
     else:
-        _train_on_shared_batches(job, ready)
+        _train_on_shared_batches(job, functools.partial(_keep_settings, copy, ready) if widened else ready)
     with done_by("ms-swift", "run this recipe"), contextlib.suppress(data.Enough):
         megatron_sft_main(argv)
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
     return copy.changes
+
+
+def _keep_settings(copy: Copy, ready: Ready, chunk: Any) -> None:
+    for name, value in float32.keep_half_precision_settings(chunk.config).items():
+        copy.note(LIFT, name, None, value)
+    ready(chunk)
 
 
 def _own(trainer: Any, batches: Iterator[dict[str, Any]]) -> Iterator[list[Row]]:
