@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from alignment.descent.kinds import ACTIVATIONS, spoken
+from alignment.descent.numbers import proportional
 from alignment.descent.parting import Parting
+from alignment.descent.suspects import scaling
 from alignment.dump.dtypes import DTYPES, roundoff
 
 _AMPLIFIED = 100  # how much larger than one rounding an error may be, and still be put down to a cast
@@ -22,7 +25,7 @@ class Shown(NamedTuple):
 def shown_cause(a: Parting, b: Parting, error: float) -> Shown | None:
     """`a` is the reference's. `error` is the finding's own."""
     shown = _cast(a, b, error) or _cast(b, a, error) or _other_function(a, b) or _other_constant(a, b)
-    return shown or _extra(a, b) or _extra(b, a)
+    return shown or _scaled(a, b) or _extra(a, b) or _extra(b, a)
 
 
 def _only_first(parting: Parting) -> int | None:
@@ -96,6 +99,20 @@ def _other_constant(a: Parting, b: Parting) -> Shown | None:
     return Shown("constant", f"{a.side.kind(x)} with {ours[0]:.9g} on {a.side.name}, {theirs[0]:.9g} on {b.side.name}")
 
 
+def _scaled(a: Parting, b: Parting) -> Shown | None:
+    """One function is given values that differ by a factor, which it is too late to apply afterwards."""
+    changes = [scaling(each).changes for each in (a, b)]
+    if not all(changes) or not all(p.sharing.is_proportional(each) for p in (a, b) for each in p.first):
+        return None
+    kinds = {p.side.kind(each) for p, found in zip((a, b), changes, strict=True) for each in found}
+    if len(kinds) != 1 or not kinds <= ACTIVATIONS | {"sin", "cos"} or a.side[changes[0][0]].scale:
+        return None
+    ours, theirs = (p.side.numbers(p.operands(found[0])[0]) for p, found in zip((a, b), changes, strict=True))
+    if not proportional(ours, theirs) or math.isclose(factor := theirs[-1] / ours[-1], 1, rel_tol=1e-10):
+        return None
+    return Shown("factor", f"the input of {kinds.pop()} on {b.side.name} is {factor:.9g} times that on {a.side.name}")
+
+
 def _extra(a: Parting, b: Parting) -> Shown | None:
     """`a` does one thing more to a shared value, and then what `b` does to it at once."""
     if (x := _only_first(a)) is None or a.side[x].scale or len(given := a.operands(x)) != 1:
@@ -103,7 +120,12 @@ def _extra(a: Parting, b: Parting) -> Shown | None:
     kind, is_filter = a.side.kind(x), bool(len(a.side.dropped(x)))
     if b.first:
         y = _only_first(b)
-        if y is None or _next_kinds(a, x) != {b.side.kind(y)} or not all(_given(a, given, b)):
+        if y is None or not all(_given(a, given, b)):
+            return None
+        following = _next_kinds(a, x) | {b.side.kind(y)}
+        if not _next_kinds(a, x) or (len(following) > 1 and following != {"multiply", "matmul"}):
+            return None
+        if is_filter and any(len(b.side.dropped(each)) for each in b.own):  # it may apply its own later
             return None
         if not is_filter and _steps(a) != _steps(b) + Counter([(b.side.kind(y), _constants(b, y))]):
             return None

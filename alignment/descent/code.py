@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from alignment.descent.kinds import spoken
@@ -14,7 +16,8 @@ from alignment.files import read_text
 from alignment.result import Excerpt, Place
 
 MOST_PLACES = 3
-_AROUND, _WIDTH, _LARGEST_FILE = 3, 200, 1 << 24
+_AROUND, _LONGEST_CALL = 3, 8  # lines
+_WIDTH, _LARGEST_FILE = 200, 1 << 24
 
 
 class Code:
@@ -22,23 +25,25 @@ class Code:
         self._lines = functools.cache(_read)
 
     def place(self, name: str, line: Line) -> Place:
-        text = "".join(self._lines(line.file)[line.number - 1 : line.number])
+        """Its code is the line, and those that follow while a bracket is open."""
+        text = ""
+        for each in self._lines(line.file)[line.number - 1 : line.number - 1 + _LONGEST_CALL]:
+            text += " " + each.strip()
+            if sum(map(text.count, "([{")) <= sum(map(text.count, ")]}")):
+                break
         return Place(file=line.file, line=line.number, op=spoken(name), code=text.strip())
 
-    def places(self, suspects: Iterable[Operation]) -> list[Place]:
-        """One for each line. Callers fill what is left, since a helper function may have been given the wrong thing."""
+    def places(self, likely: Sequence[Operation], possible: Iterable[Operation]) -> list[Place]:
+        """One for each line. The best one's caller counts too, since a helper may have been given the wrong thing."""
+        best = next((each for each in likely if each.lines), Operation(""))
+        callers = [replace(best, lines=(line,)) for line in best.lines[1:]]
         found: dict[Line, str] = {}
-        seen = []
-        for operation in suspects:
-            seen.append(operation)
-            for line in operation.lines[:1]:
-                found.setdefault(line, operation.name)
+        for operation in itertools.chain(likely, callers[:1], possible, callers):
+            if operation.lines:
+                found.setdefault(operation.lines[0], operation.name)
             if len(found) == MOST_PLACES:
                 break
-        for operation in seen[:1]:
-            for line in operation.lines:
-                found.setdefault(line, operation.name)
-        return [self.place(name, line) for line, name in list(found.items())[:MOST_PLACES]]
+        return [self.place(name, line) for line, name in found.items()]
 
     def excerpts(self, places: Sequence[Place]) -> list[Excerpt]:
         """The lines around each place, joined where they touch."""

@@ -6,10 +6,13 @@ from alignment.descent.sharing import Sharing, Side
 
 
 def _reaching_results(side: Side) -> list[int]:
-    """A detached value that only takes part in a choice would have had no gradient anyway."""
+    """A detached value that only takes part in a choice would have had no gradient anyway.
+
+    Nor does it matter for the largest element that a softmax subtracts.
+    """
     reached = set(side.ends)
     for number in reversed(side.operations):
-        if number in reached and side[number].dtype.startswith(("float", "bfloat")):
+        if number in reached and side[number].dtype.startswith(("float", "bfloat")) and side.kind(number) != "max":
             reached.update(side[number].operands)
     return [number for number in sorted(reached) if side[number].cut]
 

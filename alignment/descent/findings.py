@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from alignment.descent import suspects
 from alignment.descent.bits import first_unequal
 from alignment.descent.causes import shown_cause
 from alignment.descent.code import Code
@@ -36,9 +36,9 @@ def descend(finding: Finding, key: Key, traces: Mapping[str, Trace], precision: 
     if distance is None and both_ended and finding.cause_kind == "unknown" and (shown := shown_cause(a, b, error)):
         finding.cause_kind, finding.cause, finding.cause_by_side = shown.kind, shown.text, {}
     code = Code()
-    for parting, lead in zip((a, b), leads, strict=True):
-        suspects = map(parting.side.__getitem__, parting.suspects())
-        _show(finding, parting, code, code.places(itertools.chain(lead, suspects)))
+    for parting, other, lead in zip((a, b), (b, a), leads, strict=True):
+        likely = [*lead, *(parting.side[each] for each in suspects.likely(parting, other))]
+        _show(finding, parting, code, code.places(likely, (parting.side[each] for each in suspects.possible(parting))))
     if not finding.source:
         finding.source_note = "no traced operation leads to this tensor"
 

@@ -25,7 +25,7 @@ _SAME = {
     "repeat": "expand expand_as tile repeat_interleave",
     "transpose": "t permute",
     "reshape": "view unsafe_view view_shape flatten squeeze unsqueeze alias as_strided",
-    "copy": "clone assign contiguous detach lift_fresh",
+    "copy": "clone assign contiguous detach lift_fresh argument",
     "all_reduce": "allreduce",
     "all_gather": "allgather allgather_base",
 }

@@ -11,14 +11,14 @@ _MASKED = -5e3  # libraries hide a score with minus infinity, or with any number
 _MOST_AXES = 5
 
 
-def telling(values: np.ndarray) -> np.ndarray:
-    """The distinct magnitudes, sorted. Zeros and masks say nothing, and nor do a few round numbers."""
+def telling(values: np.ndarray, *, round_too: bool = False) -> np.ndarray:
+    """The distinct magnitudes, sorted. Zeros and masks say nothing, and mostly nor do a few round numbers."""
     if values.dtype.kind != "f":
         return np.empty(0)
     flat = values.reshape(-1).astype(np.float64)
     found = np.unique(np.abs(flat[np.isfinite(flat) & (flat != 0) & (flat > _MASKED)]))
     is_round = (found == np.rint(found)).all() or (len(found) == 1 and float(f"{found[0]:.4g}") == found[0])
-    return found[:0] if is_round else found
+    return found[:0] if is_round and not round_too else found
 
 
 def magnitudes(values: np.ndarray) -> np.ndarray:
@@ -62,10 +62,10 @@ def same_arrangement(a: np.ndarray, b: np.ndarray) -> bool:
     return False
 
 
-def histogram(values: np.ndarray) -> tuple[tuple[float, float], ...]:
-    """Of a mask or of indices: each value's share. A mask may be stated as what it keeps or as what it hides."""
+def pattern(values: np.ndarray) -> tuple[np.ndarray, tuple[tuple[float, float], ...]]:
+    """A mask or indices in one form, and each value's share. A mask may state what it keeps or what it hides."""
     found, counts = np.unique(values, return_counts=True)
     shares = np.round(counts / counts.sum(), 9).tolist()
     if len(found) <= 2:
-        return ((0.0, min(shares)),)
-    return tuple(zip(found.astype(float).tolist(), shares, strict=True))
+        return (values == found[counts.argmin()]).astype(float), ((1.0, min(shares)),)
+    return values.astype(float), tuple(zip(found.astype(float).tolist(), shares, strict=True))

@@ -1,9 +1,9 @@
-"""Where one side's computation parts from the other's, and which lines to look at."""
+"""Where one side's computation parts from the other's."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from alignment.descent.kinds import PLAIN
 from alignment.descent.sharing import Sharing
@@ -17,12 +17,12 @@ class Parting:
 
     def __init__(self, sharing: Sharing, *, backward: bool = False) -> None:
         self.sharing, self.side = sharing, sharing.ours
-        self._suspects = self._gradients() if backward else set(self.side.operations)
+        self.in_question = self._gradients() if backward else set(self.side.operations)
         side = self.side
         starts = [each for end in side.ends for each in self._floats_behind(end)]
-        self.own = self._walk(starts, self._is_own)  # values that only this side has, in the order of execution
+        self.own = self.walk(starts, self._is_own)  # values that only this side has, in the order of execution
         self.first = [each for each in self.own if not any(map(self._is_own, side[each].operands))]
-        self.first.sort(key=self._is_scaled_or_unplaced)
+        self.first.sort(key=self.is_scaled_or_unplaced)
 
     def _gradients(self) -> set[int]:
         """The forward pass was right, so what it kept for the backward pass is not in question."""
@@ -30,19 +30,22 @@ class Parting:
         for number, operation in self.side.operations.items():
             if operation.scale or found.intersection(operation.operands):
                 found.add(number)
-        return found or set(self.side.operations)
+        factors = {number for number, operation in self.side.operations.items() if not operation.shape}
+        return found | factors if found else set(self.side.operations)
 
     def _is_own(self, number: int) -> bool:
         side = self.side
         is_made = bool(side[number].lines or side[number].operands)
-        return is_made and number in self._suspects and not (side.is_discrete(number) or self.sharing.is_shared(number))
+        return (
+            is_made and number in self.in_question and not (side.is_discrete(number) or self.sharing.is_shared(number))
+        )
 
-    def _is_scaled_or_unplaced(self, number: int) -> bool:
+    def is_scaled_or_unplaced(self, number: int) -> bool:
         """A side may apply a constant factor earlier than the other does."""
         operation = self.side[number]
         return not operation.lines or (not operation.constants and self.sharing.is_proportional(number))
 
-    def _walk(self, starts: Iterable[int], passes: Callable[[int], bool]) -> list[int]:
+    def walk(self, starts: Iterable[int], passes: Callable[[int], bool]) -> list[int]:
         seen: set[int] = set()
         pending = list(starts)
         while pending:
@@ -53,7 +56,7 @@ class Parting:
 
     def _floats_behind(self, end: int) -> list[int]:
         """The tensor itself, or for a choice the scores that it was made from."""
-        discrete = self._walk([end], self.side.is_discrete)
+        discrete = self.walk([end], self.side.is_discrete)
         return [end, *(each for number in discrete for each in self.side[number].operands)]
 
     def operands(self, number: int) -> list[int]:
@@ -72,7 +75,7 @@ class Parting:
         return found
 
     @property
-    def _edge(self) -> list[int]:
+    def edge(self) -> list[int]:
         """What the first operations were given. With none, the sides differ only in where their numbers stand."""
         return [each for number in self.first for each in self.side[number].operands] or self.side.ends
 
@@ -87,58 +90,6 @@ class Parting:
 
     def _recency(self, number: int) -> tuple[bool, int]:
         """A weight enters the trace when it is used, but it is older than any activation."""
-        sources = self._walk([number], lambda each: each == number or self.side.kind(each) in PLAIN)
+        sources = self.walk([number], lambda each: each == number or self.side.kind(each) in PLAIN)
         oldest = [self.side[each] for each in (*sources, *self.side[sources[0]].operands)]
         return all(each.name for each in oldest), number
-
-    def suspects(self) -> Iterator[int]:
-        """Operations, the most likely to be at fault first."""
-        firm = [each for each in self.first if not self._is_scaled_or_unplaced(each)]
-        scaling = self._scaling()
-        leading = firm or scaling or self.first
-        misplaced, moved = self._arranging()
-        yield from leading[:1]
-        yield from self._choosing()[:1]
-        yield from misplaced[:1]
-        yield from (*leading, *scaling, *misplaced, *moved[:1], *self.first)
-        yield from (each for each in self.own if not self.side.moves(each))
-        yield from (*moved, *self.own, *self.side.ends)
-        yield from reversed(self._walk(self._edge, lambda _: True))
-
-    def _scaling(self) -> list[int]:
-        """Where the first values are the other side's times a constant: the constants, and the first real change."""
-        scaled = [each for each in self.first if self.sharing.is_proportional(each)]
-        reached, constants, changes = set(scaled), [], []
-        for each in self.own:
-            if each in reached or reached.intersection(self.side[each].operands):
-                if not self.sharing.is_proportional(each):
-                    changes.append(each)
-                    continue
-                reached.add(each)
-                constants += [each] if self.side[each].constants else []
-        return [*constants, *changes[:1]]
-
-    def _behind_edge(self) -> list[int]:
-        """The operations that moved shared numbers into place, or made the masks and indices for that."""
-        side = self.side
-        return self._walk(
-            self._edge, lambda each: side.is_discrete(each) or (side.moves(each) and each in self._suspects)
-        )
-
-    def _arranging(self) -> tuple[list[int], list[int]]:
-        """The moves that lead to an arrangement which the other side lacks, and then the other moves."""
-        side = self.side
-        moves = [each for each in self._behind_edge() if not side.is_discrete(each) and side.kind(each) not in PLAIN]
-        unlike = self._walk(self._edge, lambda each: side.moves(each) and not self.sharing.is_arranged_alike(each))
-        unlike = [each for each in unlike if each in self._suspects and not side.is_discrete(each)]
-        return sorted(unlike, key=lambda each: side.kind(each) in PLAIN)[: 3 * bool(unlike)], moves[::-1]
-
-    def _choosing(self) -> list[int]:
-        """The masks and indices that the other side lacks, the earliest first."""
-        side, alike = self.side, self.sharing.is_arranged_alike
-        used = [
-            *self._edge,
-            *(each for n in self._behind_edge() if not side.is_discrete(n) for each in side[n].operands),
-        ]
-        unlike = self._walk(used, lambda each: side.is_discrete(each) and not alike(each))
-        return [each for each in unlike if side[each].lines and side.kind(each) not in PLAIN]

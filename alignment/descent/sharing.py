@@ -21,7 +21,8 @@ class Side:
     def __init__(self, name: str, trace: Trace, ends: Sequence[int]) -> None:
         self.name, self.ends = name, list(ends)
         self.operations = {number: trace.operations[number] for number in trace.leading_to(ends)}
-        self._numbers: dict[int, np.ndarray] = {}
+        self.numbers, self.moves = functools.cache(self._numbers), functools.cache(self._moves)
+        self.pattern = functools.cache(lambda number: numbers.pattern(np.asarray(self[number].values)))
 
     def __getitem__(self, number: int) -> Operation:
         return self.operations[number]
@@ -29,11 +30,9 @@ class Side:
     def kind(self, number: int) -> str:
         return kind_of(self[number].name)
 
-    def numbers(self, number: int) -> np.ndarray:
-        if number not in self._numbers:
-            values = self[number].values
-            self._numbers[number] = np.empty(0) if values is None else numbers.telling(values)
-        return self._numbers[number]
+    def _numbers(self, number: int) -> np.ndarray:
+        values, is_gradient = self[number].values, bool(self[number].scale)  # a loss's gradient may well be 2
+        return np.empty(0) if values is None else numbers.telling(values, round_too=is_gradient)
 
     def forms(self, number: int) -> list[np.ndarray]:
         """One trainer backpropagates sums and another means, so a gradient also counts without that scale."""
@@ -44,7 +43,7 @@ class Side:
         """A mask, indices, or a round constant."""
         return self[number].values is not None and not len(self.numbers(number))
 
-    def moves(self, number: int) -> bool:
+    def _moves(self, number: int) -> bool:
         """Whether the operation only rearranges or picks numbers, and computes none."""
         operation = self[number]
         if operation.values is None or self.is_discrete(number):
@@ -71,6 +70,7 @@ class Sharing:
     def __init__(self, ours: Side, theirs: Side) -> None:
         self.ours, self.theirs = ours, theirs
         self._shared: dict[int, bool] = {}
+        self.are_arranged_alike = functools.cache(self._are_arranged_alike)
         self._thinning = max((each.thinning for each in theirs.operations.values()), default=0)
 
     @functools.cached_property
@@ -123,24 +123,19 @@ class Sharing:
         return [each for each in self.theirs.operations if self.are_equal(number, each)]
 
     def is_arranged_alike(self, number: int) -> bool:
-        """Whether the other side has this very tensor, but for the order of its axes."""
-        if (ours := self.ours[number].values) is None:
-            return False
-        if self.ours.is_discrete(number):
-            return numbers.histogram(ours) in self._histograms
-        return any(self.are_arranged_alike(number, each) for each in self.partners(number))
+        return any(self.are_arranged_alike(number, each) for each in self.theirs.operations)
 
-    def are_arranged_alike(self, ours: int, theirs: int) -> bool:
+    def _are_arranged_alike(self, ours: int, theirs: int) -> bool:
+        """Whether the two are one tensor, but for the order of its axes."""
         a, b = self.ours[ours].values, self.theirs[theirs].values
-        if a is None or b is None or not self.are_equal(ours, theirs):
+        if a is None or b is None or self.ours.is_discrete(ours) != self.theirs.is_discrete(theirs):
+            return False
+        if self.ours.is_discrete(ours):  # one side may have broadcast it
+            (x, shares), (y, others) = self.ours.pattern(ours), self.theirs.pattern(theirs)
+            return shares == others and (x.size != y.size or numbers.same_arrangement(x, y))
+        if not self.are_equal(ours, theirs):
             return False
         return numbers.same_arrangement(a, b * (self.ours.numbers(ours)[-1] / self.theirs.numbers(theirs)[-1]))
-
-    @functools.cached_property
-    def _histograms(self) -> set[object]:
-        theirs = self.theirs
-        discrete = (theirs[number].values for number in theirs.operations if theirs.is_discrete(number))
-        return {numbers.histogram(values) for values in discrete if values is not None}
 
     def is_proportional(self, number: int) -> bool:
         ours = self.ours.numbers(number)

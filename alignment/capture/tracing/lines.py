@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import linecache
 import os
+import re
 import sys
 import sysconfig
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 from alignment.dump.classes import Definition
 from alignment.dump.operations import Line
@@ -17,7 +19,9 @@ _DEPTH = 4
 _PACKAGE = Path(__file__).parents[2]
 _OURS = ("capture", "worker", "launch", "dump", "pairing", "spec", "patches/registry.py", "patches/emulation.py")
 _FRAMEWORKS = ("torch", "paddle", "numpy", "decorator")
-_ENGINE = "_engine_run_backward"  # what lies beyond it called `backward`, and did not make the node that is running
+_ENGINE = "run_backward"  # the code that calls it did not make the node that is running
+_HANDS_ON = re.compile(r"(return |\w+ = )?[\w.]+\((\w+, )*\*args, \*\*kwargs\)")
+_MODES = ("__torch_function__", "__torch_dispatch__")
 
 
 @functools.cache
@@ -46,12 +50,18 @@ def line_of(frame: FrameType, number: int | None = None) -> Line:
     return Line(_absolute(frame.f_code.co_filename), number or frame.f_lineno or 0)
 
 
+@functools.cache
+def _passes_on(code: CodeType, number: int) -> bool:
+    """Whether the line is in a wrapper, and only hands on whatever call that was given."""
+    return code.co_name in _MODES or bool(_HANDS_ON.fullmatch(linecache.getline(code.co_filename, number).strip()))
+
+
 def calling_lines(frame: FrameType | None = None) -> tuple[Line, ...]:
     """The innermost first."""
     lines: list[Line] = []
     frame = frame or sys._getframe(1)
-    while frame and len(lines) < _DEPTH and frame.f_code.co_name != _ENGINE:
-        if is_open(frame.f_code.co_filename):
+    while frame and len(lines) < _DEPTH and _ENGINE not in frame.f_code.co_names:
+        if is_open(frame.f_code.co_filename) and not _passes_on(frame.f_code, frame.f_lineno):
             lines.append(line_of(frame))
         frame = frame.f_back
     return tuple(lines)

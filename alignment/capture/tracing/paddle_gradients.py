@@ -10,13 +10,12 @@ from typing import Any
 import paddle
 
 from alignment.capture.tracing.tracer import Tracer
-from alignment.dump.operations import Line, Operation
+from alignment.dump.operations import Operation
 
 
 @dataclass
 class _Use:
-    name: str
-    lines: tuple[Line, ...]
+    call: Operation
     results: list[Flow]
     custom: bool  # a PyLayer, whose backward is traced like any other code
 
@@ -55,10 +54,10 @@ class Gradients:
             results = [each for each in results if not any(each is flow.tensor for flow in flows)]
         if flows and (made := self.flows(results, new=True)):
             for flow in flows:
-                flow.uses.append(_Use(f"{call.name.strip('_')}_backward", call.lines, made, custom))
+                flow.uses.append(_Use(call, made, custom))
 
-    def _arrive(self, flow: Flow, gradient: paddle.Tensor) -> None:
-        if not self._tracer.is_on:
+    def _arrive(self, flow: Flow, gradient: paddle.Tensor | None) -> None:
+        if gradient is None or not self._tracer.is_on:
             return
         with self._tracer.recording() as graph:
             uses, flow.uses = flow.uses, []
@@ -76,7 +75,9 @@ class Gradients:
         if operands and use.custom:
             later = list(enumerate(self._tracer.graph.operations))[max(operands) + 1 :]
             operands += [number for number, each in later if each.shape == shape and each.operands][-1:]
-        return Operation(use.name, use.lines, tuple(operands)) if operands else None
+        factors = self._tracer.graph.operands((), use.call.constants)
+        name = f"{use.call.name.strip('_')}_backward"
+        return Operation(name, use.call.lines, (*operands, *factors), use.call.constants) if operands else None
 
     def accumulated(self) -> None:
         """After a backward pass, in which the engine has added each parameter's gradient to the earlier ones."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from alignment.capture.tracing.floats import Floats
 from alignment.capture.tracing.graph import Graph
+from alignment.capture.tracing.lines import calling_lines
+from alignment.capture.tracing.totals import parts_of
 from alignment.dump.keys import PARAMETER_KINDS, Key
 from alignment.dump.operations import Operation, Trace, forward_of, write_trace
 
@@ -42,7 +43,7 @@ class Tracer:
         self.wants_backward = any(key.phase == "backward" for key in keys)
         framework = importlib.import_module(f"alignment.capture.tracing.{self._session.stack.framework}_operations")
         self._following.enter_context(framework.following(self))
-        if any(not self._regions[key] for key in keys):
+        if any(not self._regions[key] or key.phase == "update" or "loss" in key.name for key in keys):
             self._following.callback(Floats(self.graph, lambda: not self._session.scopes and self.is_near()).stop)
 
     def end_step(self) -> None:
@@ -93,11 +94,10 @@ class Tracer:
             return observe()
         with self.recording() as graph:
             for key in self._regions.keys() & keys:
-                if (
-                    not (key in self._ends and self._recorder.recomputing)
-                    and (end := graph.operand(tensor)) is not None
-                ):
-                    self._ends[key] = [end]
+                if key not in self._ends and (seen := graph.see(tensor)):
+                    handed = Operation("argument", calling_lines(), graph.operands([tensor]))
+                    is_argument = key.kind in ("input", "choice")  # the wrong tensor may have been handed over
+                    self._ends[key] = [graph.add(handed, seen)] if is_argument else list(handed.operands)
             for key in self._backward_through(keys[0]):
                 self._ends.setdefault(forward_of(key), []).extend(graph.operands([tensor]))
             passed, key = observe(), keys[0]
@@ -111,6 +111,7 @@ class Tracer:
         for key, origin in self._origins.items() if tap.kind in ("input", "output") else ():
             module = origin.rpartition(".")[0] if key.kind == "grad" and origin == key.name else origin
             is_inside = f"{tap.name}.".startswith(f"{module}.") and (tap.name, tap.kind) != (module, "input")
+            is_inside &= (tap.name, f"{tap.kind}_grad") != (key.name, key.kind)
             if key.phase == "backward" and is_inside and tap.micro == (key.micro or 0):
                 yield key
 
@@ -120,16 +121,8 @@ class Tracer:
         return any(key.micro in (None, tap.micro) and key.phase != "update" for key in self._regions)
 
     def number(self, key: Key, value: float) -> None:
-        """A number that the capture has put together itself is taken to come from all that the trainer ended with."""
-        if key not in self._regions or not self._step:
-            return
-        end, operations = self.graph.number(value), self.graph.operations
-        if end is None or not operations[end].lines:
-            used = {each for operation in operations for each in operation.operands}
-            last = [
-                number
-                for number, each in enumerate(operations)
-                if number not in used and math.prod(each.shape) == 1 and each.operands and not each.scale
-            ]
-            end = self.graph.add_number(Operation("", operands=tuple(last)), value)
-        self._ends[key] = [end]
+        if key in self._regions and self._step:
+            end = self.graph.number(value)
+            if end is None or not self.graph.operations[end].lines:
+                end = self.graph.add_number(Operation("", operands=parts_of(value, self.graph.operations)), value)
+            self._ends[key] = [end]

@@ -1,0 +1,117 @@
+"""Which operations to look at, once it is known where the sides part.
+
+Sets of numbers hide a wrong order, sign or index until something is computed from it. So the first operation that
+gives new numbers may be innocent, and the moves, masks and indices that feed it are suspects too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from alignment.descent.kinds import PLAIN
+from alignment.descent.parting import Parting
+
+# Each library has its own way to turn a choice into indices, so these are unlike the other side's even when right.
+_BOOKKEEPING = (
+    "one_hot",
+    "nonzero",
+    "where",
+    "sort",
+    "argsort",
+    "scatter",
+    "gather",
+    "sum",
+    "cumsum",
+    "arange",
+    "topk",
+)
+
+
+class Scaling(NamedTuple):
+    constants: list[int]  # the operations that multiply by one
+    changes: list[int]  # the operations whose results are no longer the other side's times a constant
+
+
+def likely(ours: Parting, theirs: Parting) -> list[int]:
+    """The operations that the values point to, the most likely to be at fault first."""
+    side, scaled = ours.side, scaling(ours)
+    factors = [*scaled.constants, *scaled.changes[:1]]
+    leading = [each for each in ours.first if not ours.is_scaled_or_unplaced(each)] or factors or ours.first
+    misplaced, choosing = _misplaced(ours, theirs), _choosing(ours, theirs)
+    best = leading[:1]
+    if not {side.kind(each) for each in best} <= set(map(theirs.side.kind, theirs.first)):
+        # The sides may only take their steps in another order, and the fault lie in the next one.
+        following = [each for number in best for each in ours.after(number)]
+        return [*best, *choosing[:1], *leading, *factors, *following[:1], *misplaced, *choosing[1:2]]
+    # Both do the same thing, so their operands differ: perhaps only in where the same numbers stand.
+    best = [*misplaced[:1], *best] if any(map(ours.sharing.partners, misplaced[:1])) else [*best, *misplaced[:1]]
+    return [*best, *choosing[:1], *leading, *factors, *misplaced[1:], *choosing[1:2]]
+
+
+def possible(ours: Parting) -> Iterator[int]:
+    """The other operations near them."""
+    side = ours.side
+    yield from (*ours.first, *filter(None, [ours.last_shared]))
+    yield from (each for each in ours.own if not side.moves(each))
+    yield from (*ours.own, *side.ends)
+    yield from reversed(ours.walk(ours.edge, lambda _: True))
+
+
+def scaling(ours: Parting) -> Scaling:
+    """What follows those first operations whose results are the other side's times a constant."""
+    side, is_proportional = ours.side, ours.sharing.is_proportional
+    reached, found = set(filter(is_proportional, ours.first)), Scaling([], [])
+    for each in ours.own:
+        if each not in reached and not reached.intersection(side[each].operands):
+            continue
+        if not is_proportional(each):
+            found.changes.append(each)
+            continue
+        reached.add(each)
+        if side[each].constants and not side.moves(each):
+            found.constants.append(each)
+    return found
+
+
+def _misplaced(ours: Parting, theirs: Parting) -> list[int]:
+    """The moves behind each operand that the other side's first operations do not get in that arrangement."""
+    side, sharing = ours.side, ours.sharing
+
+    def is_move(each: int) -> bool:
+        return each in ours.in_question and not side.is_discrete(each) and side.moves(each)
+
+    def carries_disorder(each: int) -> bool:
+        """An elementwise operation keeps a wrong order or sign."""
+        return each in ours.in_question and bool(sharing.partners(each)) and not sharing.is_arranged_alike(each)
+
+    unlike = [each for each in ours.edge if not any(sharing.are_arranged_alike(each, other) for other in theirs.edge)]
+    moves = filter(is_move, ours.walk(unlike, lambda each: is_move(each) or carries_disorder(each)))
+    order = {"transpose": 1, "reshape": 2, "copy": 3, "cast": 3}
+    return sorted(moves, key=lambda n: (order.get(side.kind(n), 0), sharing.is_arranged_alike(n), -n))
+
+
+def _used(parting: Parting) -> list[int]:
+    """The masks and indices that take part in the values which only this side has, or in moving their operands."""
+    side = parting.side
+    moves = parting.walk(parting.edge, lambda each: not side.is_discrete(each) and side.moves(each))
+    given = {each for number in (*parting.own, *moves) for each in side[number].operands}
+    return [each for each in sorted({*given, *side.ends}) if side.is_discrete(each)]
+
+
+def _choosing(ours: Parting, theirs: Parting) -> list[int]:
+    """The operations that make a mask or indices which the other side does not use. Those on tapped data go first."""
+    side, sharing, others = ours.side, ours.sharing, _used(theirs)
+    used = [each for each in _used(ours) if not any(sharing.are_arranged_alike(each, other) for other in others)]
+    for each in used:  # it grows: a cast or reshape of a mask is that mask
+        used += side[each].operands if side.kind(each) in PLAIN else ()
+    found = ours.walk(
+        used, lambda each: each in used or (side.is_discrete(each) and not sharing.is_arranged_alike(each))
+    )
+
+    def is_from_data(number: int) -> bool:
+        return any(side[each].name and not side[each].lines for each in ours.walk([number], side.is_discrete))
+
+    made = [each for each in found if side[each].lines and side.kind(each) not in PLAIN]
+    near = set(ours.walk(ours.edge, lambda each: side.is_discrete(each) or side.moves(each)))
+    return sorted(made, key=lambda each: (not is_from_data(each), side.kind(each) in _BOOKKEEPING, each not in near))
