@@ -17,12 +17,12 @@ from alignment.result import Row
 _SEVERITY = {"bitwise": 0, "rounding": 1, "undecided": 2, "diverged": 3}
 
 
-def judge(reference: Dump, other: Dump, limit: Limit | None = None) -> list[Row]:
+def judge(reference: Dump, other: Dump, limit: Limit | None = None, *, excuse_zero: bool = True) -> list[Row]:
     """One row for every key of either dump, in execution order. The default limit goes by precision and dtype."""
     names, limit = side_names(reference, other), limit or limit_between(reference, other)
     pairs = [(a, other.tensors[key]) for key, a in reference.tensors.items() if key in other.tensors]
     rows = _judge_pairs(pairs, limit, names, shared_precision(reference, other))
-    zero = {row.key: row for row in excuse_zero_gradients(reference, other, rows)}
+    zero = {row.key: row for row in excuse_zero_gradients(reference, other, rows)} if excuse_zero else {}
     updates = Updates(reference, other, limit, zero)
     rows |= zero | {key: updates.judge(row) for key, row in rows.items() if key.kind == "updated"}
     rows |= {row.key: row for row in excuse_loose_biases(reference, other, rows, names)}

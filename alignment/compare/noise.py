@@ -65,9 +65,8 @@ class _Sample(NamedTuple):
 def arbitrate(a: Measured, b: Measured) -> Arbitration:
     logic = _forgive_near_ties(judge(a.truth, b.truth), a.truth, b.truth)
     # A drift between the native results may come from the logic. Each side's own is measured below.
-    plain = (
-        row._replace(problem="", detail="") if row.problem == "drift" else row for row in judge(a.native, b.native)
-    )
+    between = judge(a.native, b.native, excuse_zero=False)  # only the truths can show that a gradient is zero
+    plain = (row._replace(problem="", detail="") if row.problem == "drift" else row for row in between)
     rows = {row.key: row for row in plain}
     zero = {row.key for row in logic if row.rule == "zero"}
     excused = excuse_zero_gradients(a.native, b.native, rows, zero) if zero else ()

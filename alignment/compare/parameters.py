@@ -16,6 +16,12 @@ def with_role(dump: Dump, *roles: str) -> list[str]:
     return [name for name, about in dump.parameters.items() if about.get("role") in roles]
 
 
+def is_buffer(name: str, *dumps: Dump) -> bool:
+    """Whether no optimizer changes it. One library's buffer may be another's frozen parameter."""
+    roles = {dump.parameters.get(name, {}).get("role") for dump in dumps}
+    return "buffer" in roles and "trained" not in roles
+
+
 def proven_absent(holder: Dump, lacking: Dump) -> dict[Key, str]:
     """The problem of each tensor that only `holder` has, unless it may just not have been captured or paired."""
     if not holder.parameters.keys() & lacking.parameters.keys():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from alignment.compare.parameters import is_buffer
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor
 from alignment.result import Row
@@ -54,7 +55,9 @@ class ModuleTree:
             return self.enclosing(key.name) or ROOT
         if key.kind == "loss":
             return self.enclosing(key.name) or key.name
-        return BATCH if key.kind == "batch" else OPTIMIZER if key.phase == "update" else self.holder(key.name)
+        if key.phase == "update" and not is_buffer(key.name, self.reference, self.other):
+            return OPTIMIZER
+        return BATCH if key.kind == "batch" else self.holder(key.name)
 
 
 def optimizer_part(kind: str, name: str) -> str:

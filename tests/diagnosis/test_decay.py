@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+from alignment.compare.findings import origins
+from alignment.compare.judge import judge
+
 pytestmark = pytest.mark.filterwarnings("error")
 
 SHAPES = {"embed.weight": (16, 8), "head.weight": (16, 8)} | {
@@ -12,7 +15,7 @@ ADAM = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}
 RATE = 1e-2
 
 
-def _step(scene, decays, declared=(0.1, 0.1), *, clip=1.0, adam=True):
+def _train(scene, decays, declared=(0.1, 0.1), *, clip=1.0, adam=True):
     """Paddle's optimizer has float32 scalars. The clip factor is not recorded."""
     ours, theirs = (ADAM | {"weight_decay": each} for each in declared)
     scene.settings("optimizer", ours, theirs | {"scalar_dtype": "float32"})
@@ -27,6 +30,10 @@ def _step(scene, decays, declared=(0.1, 0.1), *, clip=1.0, adam=True):
         )
         scene.add("updated", name, *updates, exact=True)
     scene.add("updated", "router.bias", scene.add("weight", "router.bias", scene.normal(4)), exact=True)  # a buffer
+
+
+def _step(scene, *args, **kwargs):
+    _train(scene, *args, **kwargs)
     cause = scene.cause("optimizer")
     assert cause.kind == "decay"
     return cause
@@ -57,3 +64,20 @@ def test_under_another_optimizer_only_the_difference_is_known(wide):
     cause = _step(wide, lambda name: (0.1, 0.0 if "norm" in name else 0.1), adam=False)
     assert cause.text.startswith("weight decay is 0.1 smaller on paddle than on torch, for the weights with one axis")
     assert cause.by_side["torch"].startswith("weight decay is 0.1 larger on torch than on paddle")
+
+
+@pytest.mark.parametrize(
+    ("rate", "text"),
+    [
+        (0.0, "torch changes this buffer by up to 0.001 in a step, and paddle does not change it"),
+        (0.01, "a step changes this buffer by up to 0.001 on torch, 0.01 on paddle"),
+    ],
+)
+def test_the_update_of_a_buffer_is_not_the_optimizers_and_hides_no_decay(wide, rate, text):
+    bias, signs = wide.add("weight", "gate.bias", wide.normal(8) / 10), np.sign(wide.normal(8))
+    wide.add("updated", "gate.bias", bias + 0.001 * signs, bias + rate * signs, exact=True)
+    wide.dumps[0].parameters["gate.bias"] = {"role": "buffer"}
+    _train(wide, lambda _: (0.1, 0.0), (0.1, 0.0))
+    found = origins(*wide.dumps, judge(*wide.dumps), ("torch", "paddle"))
+    assert [(each.name, each.cause_kind) for each in found] == [("gate.bias", "buffer"), ("optimizer", "decay")]
+    assert found[0].cause == text

@@ -16,6 +16,7 @@ from alignment.compare.verdict import decide
 from alignment.dump.keys import SUMMARY_KINDS, Key
 from alignment.dump.reader import open_dump
 from alignment.dump.writer import DumpWriter, Label
+from alignment.errors import AlignError
 from alignment.run.diagnosis import Diagnostician
 
 WIDTH, TOKENS, ROUTER = 6, 8, "model.layers.1.gate"
@@ -148,7 +149,9 @@ class Sides:
         return diff_dumps(*paired(a, self.train("paddle", against=a if isolated else None)), **options)
 
     def run(self, known=(), waive=(), gate="rounding"):
-        def serve(request):
+        def serve(request, *traced):
+            if traced:
+                raise AlignError("numpy has no operations to trace")
             self.requests.append(request)
             steps = request.steps, request.selection["steps"]
             dump = self.train(request.folder, *steps, against=request.against, reweigh=request.reweigh)

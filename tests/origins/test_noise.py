@@ -137,3 +137,17 @@ def test_a_few_gradients_that_rounding_switched_off_are_held_only_to_the_wider_r
 
     (row,) = arbitrate(side_with_flips("a", [3]), side_with_flips("b", [7, 20, 31, 40])).native
     assert row.status == "rounding" and row.rel_l2 > 0.1
+
+
+def test_a_small_bias_gradient_is_zero_only_if_the_lifted_runs_say_so():
+    weight, bias = (Key(1, None, "grad", f"m.{name}") for name in ("weight", "bias"))
+
+    def measured(name, rng):
+        truth = {weight: WIDE, bias: WIDE[0] / 1e4}
+        native = {
+            key: (each * (1 + 1e-3 * rng.normal(size=each.shape))).astype("float32") for key, each in truth.items()
+        }
+        return Measured(name, dump(native), dump(truth))
+
+    row = arbitrate(measured("a", np.random.default_rng(0)), measured("b", np.random.default_rng(1))).native[1]
+    assert (row.key, row.status, row.rule) == (bias, "rounding", "") and row.error > 1e-3
