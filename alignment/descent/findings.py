@@ -40,7 +40,7 @@ def descend(finding: Finding, key: Key, traces: Mapping[str, Trace], precision: 
         likely = [*lead, *(parting.side[each] for each in suspects.likely(parting, other))]
         _show(finding, parting, code, code.places(likely, (parting.side[each] for each in suspects.possible(parting))))
     if not finding.source:
-        finding.source_note = "no traced operation leads to this tensor"
+        finding.source_note = f"no traced operation leads to {key.name}"
 
 
 def _sharings(traces: Mapping[str, Trace], key: Key, distance: float | None) -> Sequence[Sharing]:

@@ -125,8 +125,6 @@ def _source(finding: Finding, label: int) -> Iterator[str]:
         else:
             found = finding.classes[side]
             yield f"  {side:{label}}  {location(found.file, found.line)}  (class {found.name})"
-    if finding.source_note:
-        yield f"  {'note':{label}}  {finding.source_note}"
     yield from (f"  {name:{label}}  {line}" for name, line in recipes.details(finding))
 
 
@@ -141,6 +139,8 @@ def _footer(result: Result) -> Iterator[str]:
     yield from (f"changed   {line}" for line in recipes.changes(result))
     said = "\n".join([result.error or "", *result.notes, *result.untested])
     yield from (f"left out  {part}" for part in result.not_compared if part not in said)
+    untraced = (each.source_note for each in result.findings if each.source_note and not each.source)
+    yield from (f"note      no line of code: {note}" for note in dict.fromkeys(untraced))
     yield from (f"note      {note}" for note in result.notes)
     yield from (f"untested  {warning}" for warning in result.untested)
     if result.rerun:

@@ -134,10 +134,10 @@ def blamed(finding: Finding) -> list[str]:
 
 
 def location(file: str, line: int, *, after: str = "") -> str:
-    """`file:line`, as editors and terminals open it. `after` is a file that has just been named."""
+    """`file:line`, with an installed package's file named from the package on. `after` has just been named."""
     if file == after:
         return f"line {line}"
-    path = Path(file)
+    path = Path(file.rpartition("/site-packages/")[2])
     shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     return f"{shown}:{line}" if line else str(shown)
 

@@ -43,16 +43,22 @@ def trace_origins(
         traces = {each.side: read_trace(dump.path) for each, dump in zip(requests, runner.run(*requests), strict=True)}
     except AlignError as error:
         for finding in (each for group in groups for each in group):
-            finding.source_note = f"tracing its operations failed: {error}"
+            finding.source_note = f"tracing failed: {_in_one_line(error)}"
         return
     for first, *others in groups:
         before = first.cause
         try:
             descend(first, key_of(first), traces, conditions.precision)
         except Exception as error:  # a fault of ours must not cost the user a verdict
-            first.source_note = f"pairing its operations failed: {type(error).__name__}: {error}"
+            first.source_note = f"pairing the operations failed: {type(error).__name__}: {_in_one_line(error)}"
         for finding in (*first.parts[:1], *others, *(part for each in others for part in each.parts[:1])):
             _copy(first, finding, with_cause=first.cause != before)
+
+
+def _in_one_line(error: Exception) -> str:
+    """A worker's failure starts with what happened, and ends with its log."""
+    first, *rest = [line.strip() for line in str(error).strip().split("\n")]
+    return "; ".join([first, *rest[-1:]])
 
 
 def _repeating(findings: Sequence[Finding]) -> list[list[Finding]]:

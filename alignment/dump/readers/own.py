@@ -13,7 +13,9 @@ from alignment.errors import AlignError
 from alignment.result import RUN_MARK
 
 _JOB = "job.json"
-_DUMP_FILE = re.compile(r"manifest(\.rank\d+)?\.json|rank\d+\.(index\.jsonl|\d+\.safetensors)")
+_DUMP_FILE = re.compile(
+    r"(classes|operations)\.rank\d+\.(json|npz)|manifest(\.rank\d+)?\.json|rank\d+\.(index\.jsonl|\d+\.safetensors)"
+)
 
 
 def folder_of(path: Path) -> Path:
