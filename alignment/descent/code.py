@@ -37,6 +37,8 @@ class Code:
         """One for each line. The best one's caller counts too, since a helper may have been given the wrong thing."""
         best = next((each for each in likely if each.lines), Operation(""))
         callers = [replace(best, lines=(line,)) for line in best.lines[1:]]
+        if best.lines and not (best.shape or best.operands):  # a Python number, from arguments that no trace shows
+            likely = [best, *callers[:1], *likely]
         found: dict[Line, str] = {}
         for operation in itertools.chain(likely, callers[:1], possible, callers):
             if operation.lines:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
 TOLERANCE = 1e-11  # correct sides agree this far in float64
 _MASKED = -5e3  # libraries hide a score with minus infinity, or with any number below this
-_MOST_AXES = 5
+_MOST_AXES, _MOST_ROWS = 5, 16
+_GLANCE = 256  # elements, which rule out most arrangements
 
 
 def telling(values: np.ndarray, *, round_too: bool = False) -> np.ndarray:
@@ -55,11 +57,20 @@ def same_arrangement(a: np.ndarray, b: np.ndarray) -> bool:
         return False
     a, b = (np.where(np.isfinite(x) & (x > _MASKED), x, 0).squeeze() for x in (a, b))
     limit = 10 * TOLERANCE * np.abs(a).max()
-    for one, other in ((a, b), (b, a)):
-        for order in itertools.permutations(range(one.ndim)) if one.ndim <= _MOST_AXES else ():
-            if (np.abs(one.transpose(order).reshape(-1) - other.reshape(-1)) <= limit).all():
+    for one, other in ((a, b.reshape(-1)), (b, a.reshape(-1))):
+        for form in _forms(one):
+            if all((np.abs(form.flat[:count] - other[:count]) <= limit).all() for count in (_GLANCE, other.size)):
                 return True
     return False
+
+
+def _forms(tensor: np.ndarray) -> Iterator[np.ndarray]:
+    """Its axes in every order. The first may be tokens, which one side lists by row and the other by position."""
+    tokens = len(tensor) if 0 < tensor.ndim < 4 else 0
+    sizes = [rows for rows in range(2, _MOST_ROWS + 1) if tokens > rows and not tokens % rows]
+    for first in {*sizes, *(tokens // rows for rows in sizes)}:
+        yield tensor.reshape(first, tokens // first, -1).swapaxes(0, 1)
+    yield from map(tensor.transpose, itertools.permutations(range(tensor.ndim)) if tensor.ndim <= _MOST_AXES else ())
 
 
 def pattern(values: np.ndarray) -> tuple[np.ndarray, tuple[tuple[float, float], ...]]:
@@ -67,5 +78,6 @@ def pattern(values: np.ndarray) -> tuple[np.ndarray, tuple[tuple[float, float], 
     found, counts = np.unique(values, return_counts=True)
     shares = np.round(counts / counts.sum(), 9).tolist()
     if len(found) <= 2:
-        return (values == found[counts.argmin()]).astype(float), ((1.0, min(shares)),)
+        rarer = found[counts.argmin()] if counts[0] != counts[-1] else values.flat[0]
+        return (values == rarer).astype(float), ((1.0, min(shares)),)
     return values.astype(float), tuple(zip(found.astype(float).tolist(), shares, strict=True))

@@ -18,10 +18,11 @@ class Parting:
     def __init__(self, sharing: Sharing, *, backward: bool = False) -> None:
         self.sharing, self.side = sharing, sharing.ours
         self.in_question = self._gradients() if backward else set(self.side.operations)
-        side = self.side
-        starts = [each for end in side.ends for each in self._floats_behind(end)]
-        self.own = self.walk(starts, self._is_own)  # values that only this side has, in the order of execution
-        self.first = [each for each in self.own if not any(map(self._is_own, side[each].operands))]
+        self._is_own = functools.cache(self._is_own_value)
+        starts = [each for end in self.side.ends for each in (end, *self.chosen_from([end], whatever_it_is=True))]
+        # The values that only this side has, in the order of execution.
+        self.own = list(filter(self._is_own, self.walk(starts, lambda n: self._is_own(n) or self._is_unlike(n))))
+        self.first = [each for each in self.own if not any(map(self._is_own, self._sources(each)))]
         self.first.sort(key=self.is_scaled_or_unplaced)
 
     def _gradients(self) -> set[int]:
@@ -33,7 +34,7 @@ class Parting:
         factors = {number for number, operation in self.side.operations.items() if not operation.shape}
         return found | factors if found else set(self.side.operations)
 
-    def _is_own(self, number: int) -> bool:
+    def _is_own_value(self, number: int) -> bool:
         side = self.side
         is_made = bool(side[number].lines or side[number].operands)
         return (
@@ -54,10 +55,19 @@ class Parting:
                 pending += self.side[number].operands
         return sorted(seen)
 
-    def _floats_behind(self, end: int) -> list[int]:
-        """The tensor itself, or for a choice the scores that it was made from."""
-        discrete = self.walk([end], self.side.is_discrete)
-        return [end, *(each for number in discrete for each in self.side[number].operands)]
+    def _is_unlike(self, number: int) -> bool:
+        """Whether it is a mask, or indices, that the other side lacks."""
+        return self.side.is_discrete(number) and not self.sharing.is_arranged_alike(number)
+
+    def chosen_from(self, choices: Iterable[int], *, whatever_it_is: bool = False) -> list[int]:
+        """The numbers behind those masks and indices that the other side lacks."""
+        side = self.side
+        discrete = self.walk(choices, side.is_discrete if whatever_it_is else self._is_unlike)
+        return [each for number in discrete for each in side[number].operands if not side.is_discrete(each)]
+
+    def _sources(self, number: int) -> list[int]:
+        operands = self.side[number].operands
+        return [*operands, *self.chosen_from(operands)]
 
     def operands(self, number: int) -> list[int]:
         """Those that hold numbers."""

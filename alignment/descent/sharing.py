@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -70,7 +70,7 @@ class Sharing:
     def __init__(self, ours: Side, theirs: Side) -> None:
         self.ours, self.theirs = ours, theirs
         self._shared: dict[int, bool] = {}
-        self.are_arranged_alike = functools.cache(self._are_arranged_alike)
+        self._arranged_alike = functools.cache(self._are_arranged_alike)
         self._thinning = max((each.thinning for each in theirs.operations.values()), default=0)
 
     @functools.cached_property
@@ -122,17 +122,23 @@ class Sharing:
     def partners(self, number: int) -> list[int]:
         return [each for each in self.theirs.operations if self.are_equal(number, each)]
 
-    def is_arranged_alike(self, number: int) -> bool:
-        return any(self.are_arranged_alike(number, each) for each in self.theirs.operations)
+    def is_arranged_alike(self, number: int, among: Iterable[int] | None = None) -> bool:
+        """A mask of another size may be the same one broadcast. It counts only if none has the same size."""
+        others = list(self.theirs.operations if among is None else among)
+        if self.ours.is_discrete(number):
+            values, shares = self.ours.pattern(number)
+            others = [n for n in others if self.theirs.is_discrete(n) and self.theirs.pattern(n)[1] == shares]
+            if not any(self.theirs.pattern(each)[0].size == values.size for each in others):
+                return bool(others)
+        return any(self._arranged_alike(number, each) for each in others)
 
     def _are_arranged_alike(self, ours: int, theirs: int) -> bool:
         """Whether the two are one tensor, but for the order of its axes."""
         a, b = self.ours[ours].values, self.theirs[theirs].values
         if a is None or b is None or self.ours.is_discrete(ours) != self.theirs.is_discrete(theirs):
             return False
-        if self.ours.is_discrete(ours):  # one side may have broadcast it
-            (x, shares), (y, others) = self.ours.pattern(ours), self.theirs.pattern(theirs)
-            return shares == others and (x.size != y.size or numbers.same_arrangement(x, y))
+        if self.ours.is_discrete(ours):
+            return numbers.same_arrangement(self.ours.pattern(ours)[0], self.theirs.pattern(theirs)[0])
         if not self.are_equal(ours, theirs):
             return False
         return numbers.same_arrangement(a, b * (self.ours.numbers(ours)[-1] / self.theirs.numbers(theirs)[-1]))

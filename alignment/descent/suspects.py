@@ -85,7 +85,7 @@ def _misplaced(ours: Parting, theirs: Parting) -> list[int]:
         """An elementwise operation keeps a wrong order or sign."""
         return each in ours.in_question and bool(sharing.partners(each)) and not sharing.is_arranged_alike(each)
 
-    unlike = [each for each in ours.edge if not any(sharing.are_arranged_alike(each, other) for other in theirs.edge)]
+    unlike = [each for each in ours.edge if not sharing.is_arranged_alike(each, theirs.edge)]
     moves = filter(is_move, ours.walk(unlike, lambda each: is_move(each) or carries_disorder(each)))
     order = {"transpose": 1, "reshape": 2, "copy": 3, "cast": 3}
     return sorted(moves, key=lambda n: (order.get(side.kind(n), 0), sharing.is_arranged_alike(n), -n))
@@ -102,7 +102,7 @@ def _used(parting: Parting) -> list[int]:
 def _choosing(ours: Parting, theirs: Parting) -> list[int]:
     """The operations that make a mask or indices which the other side does not use. Those on tapped data go first."""
     side, sharing, others = ours.side, ours.sharing, _used(theirs)
-    used = [each for each in _used(ours) if not any(sharing.are_arranged_alike(each, other) for other in others)]
+    used = [each for each in _used(ours) if not sharing.is_arranged_alike(each, others)]
     for each in used:  # it grows: a cast or reshape of a mask is that mask
         used += side[each].operands if side.kind(each) in PLAIN else ()
     found = ours.walk(
@@ -114,4 +114,7 @@ def _choosing(ours: Parting, theirs: Parting) -> list[int]:
 
     made = [each for each in found if side[each].lines and side.kind(each) not in PLAIN]
     near = set(ours.walk(ours.edge, lambda each: side.is_discrete(each) or side.moves(each)))
-    return sorted(made, key=lambda each: (not is_from_data(each), side.kind(each) in _BOOKKEEPING, each not in near))
+    picked = [each for each in ours.chosen_from(used) if side[each].lines and not sharing.partners(each)]
+    return picked + sorted(
+        made, key=lambda each: (not is_from_data(each), side.kind(each) in _BOOKKEEPING, each not in near)
+    )
