@@ -3,20 +3,18 @@
 The libraries are imported once. Each check, and each training run within it, then gets a forked process.
 """
 
-import contextlib
 import dataclasses
 import json
-import multiprocessing
 import shutil
 import sys
-import tempfile
 import traceback
 import types
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import like_forks
 import numpy as np
 import torch
+from forked_runs import JOB, assert_same_bits, forked, new_folder, refused, trained
 from safetensors.numpy import load_file, save_file
 
 from alignment.capture.frameworks.torch_adapter import TorchAdapter
@@ -24,49 +22,11 @@ from alignment.capture.frameworks.torch_lift import lift
 from alignment.drivers import torch_runtime
 from alignment.dump.dtypes import decode
 from alignment.dump.keys import Key
-from alignment.dump.reader import open_dump
-from alignment.errors import AlignError
 from alignment.patches import registry as patches
 from alignment.patches.megatron import accuracy, no_te, stack
-from alignment.spec.job import Job
-from alignment.worker.main import run
 
-JOB_FILE = Path(sys.argv[1])
-JOB = Job.load(JOB_FILE)
 ADAPTER = TorchAdapter()
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
-
-
-def forked(function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(function, *args).result()
-
-
-def new_folder():
-    return Path(tempfile.mkdtemp(dir=JOB_FILE.parent))
-
-
-def trained(**changes):
-    job = dataclasses.replace(JOB, out=str(new_folder() / "dump"), **changes)
-    forked(run, job)
-    return open_dump(Path(job.out))
-
-
-def assert_same_bits(*dumps):
-    """In the second step, which has inherited whatever differed in the first."""
-    a, b = ({k: t.digest for k, t in dump.tensors.items() if k.step == 2 and k.kind != "weight"} for dump in dumps)
-    differing = [str(key) for key in a | b if a.get(key) != b.get(key)]
-    assert len(a) > 500 and not differing, differing[:10]
-
-
-@contextlib.contextmanager
-def refused(*words):
-    try:
-        yield
-    except AlignError as error:
-        assert all(word in str(error) for word in words), str(error)
-    else:
-        raise AssertionError("nothing was refused")
 
 
 def edited_checkpoint(edit):
@@ -274,9 +234,12 @@ def check_ties_go_to_the_lowest_position_at_any_length():
         assert dsa.fused_qk_topk_naive(q, k, weights, 16)[1][0, -1].tolist() == list(range(16))
 
 
+CHECKS = {name: check for name, check in (globals() | vars(like_forks)).items() if name.startswith("check_")}
+
+
 def failure_of(name):
     try:
-        globals()[name]()
+        CHECKS[name]()
     except Exception:
         return traceback.format_exc()
     return None
@@ -286,4 +249,4 @@ if __name__ == "__main__":
     with torch_runtime.importing():
         stack.prepare(device="cpu", accurate=False)
         import alignment.drivers.megatron.trainer  # noqa: F401
-    print(json.dumps({name: forked(failure_of, name) for name in list(globals()) if name.startswith("check_")}))
+    print(json.dumps({name: forked(failure_of, name) for name in CHECKS}))

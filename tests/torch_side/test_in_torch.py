@@ -1,4 +1,4 @@
-"""The adapter, the lift, the patches and the load proof. The checks themselves are in in_torch.py."""
+"""The adapter, the lift, the patches and the load proof. The checks themselves are in in_torch.py and like_forks.py."""
 
 import json
 import os
@@ -15,6 +15,7 @@ from alignment.launch.setup import Environment
 from alignment.run.jobs import job_of
 
 CHECKS = Path(__file__).with_name("in_torch.py")
+SOURCE = CHECKS.read_text() + CHECKS.with_name("like_forks.py").read_text()
 pytestmark = pytest.mark.stack
 
 
@@ -40,7 +41,7 @@ def failures(tmp_path_factory):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("name", re.findall(r"^def check_(\w+)", CHECKS.read_text(), re.M))
+@pytest.mark.parametrize("name", re.findall(r"^def check_(\w+)", SOURCE, re.M))
 def test_in_torch(failures, name):
     if failure := failures[f"check_{name}"]:
         pytest.fail(failure, pytrace=False)
