@@ -150,6 +150,9 @@ def train(out, model, *, shape=(2, 4), fault=1.0, isolate=None):
     clip = nn.ClipGradByGlobalNorm(0.25)
     optimizer = paddle.optimizer.SGD(0.5, parameters=model.parameters(), grad_clip=clip, multi_precision=True)
     optimizer = fleet.distributed_optimizer(mix_precision_utils.MixPrecisionOptimizer(optimizer))
+    if replicas > 1:  # PaddleFormers' trainer logs the norm
+        clipper = optimizer._inner_opt._grad_clip
+        wrap(clipper, "_global_norm")(lambda sum_up, *parts: (sum_up(*parts), paddle.sqrt(parts[0] + parts[1])))
     schedule = NoPipelineParallel(model, strategy)
     experts = [each for each in model.parameters() if hasattr(each, "color")]
 

@@ -6,6 +6,8 @@ import pytest
 from alignment.cli.main import main
 from alignment.folders.directory import run_directory
 from alignment.report import markdown
+from alignment.report.runs import find_runs
+from alignment.result import Result
 
 
 def outcomes(data):
@@ -111,3 +113,13 @@ def test_markdown_stays_within_the_size_of_a_job_summary(make_result, save, repo
     assert len(summary.encode()) < 1100
     assert "5 diverged" in summary
     assert summary.endswith("The rest is in report.html.\n")
+
+
+def test_a_run_that_was_cut_off_still_counts_in_an_upload_without_links_or_marks(tmp_path):
+    with run_directory("case", root=tmp_path) as passed:
+        Result(case="case", verdict="bitwise", compared=1).save(passed)
+    with run_directory("case", root=tmp_path) as cut_off:
+        (cut_off / "log").touch()
+    for path in [tmp_path / "case/latest", *tmp_path.rglob(".*")]:
+        path.unlink()
+    assert [(run.result.case, run.result.verdict) for run in find_runs(tmp_path)] == [("case", "error")]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -130,7 +131,7 @@ def _follow_clipping(kind: Any) -> None:
 
 
 def _clip(original: Callable[..., Any], clip: Any, gradients: Any) -> Any:
-    """Clipping by the global norm keeps that to itself. It is the one square root that it takes."""
+    """Clipping by the global norm keeps that to itself. It is its only square root, which a logger may repeat."""
     if (session := current.training()) is None or not session.in_step or not isinstance(session.stack, PaddleStack):
         return original(clip, gradients)
     if session.options.lift and type(clip).__name__.endswith("HybridParallelClipGrad"):
@@ -149,7 +150,7 @@ def _clip(original: Callable[..., Any], clip: Any, gradients: Any) -> Any:
         clipped = original(clip, gradients)
     finally:
         paddle.sqrt = sqrt
-    if len(roots) == 1:
+    if roots and all(math.prod(each.shape) == 1 for each in roots) and len(set(map(float, roots))) == 1:
         session.update.norm(float(roots[0]), dtype_name(roots[0]))
     session.update.clipped(session.stack.clipped(clipped))
     return clipped
