@@ -40,7 +40,7 @@ _UNSUMMED = "reduction: .*paddle's ranks 0 and 1"
 REPORTED = (
     Fault("attention_rope_pairs", "forward", _layer(1, "self_attn"), _PAIRS),
     Fault("indexer_rope_pairs", "forward", _layer(2, "self_attn.indexer"), _PAIRS),
-    Fault("indexer_without_relu", "forward", _layer(0, "self_attn.indexer")),
+    Fault("indexer_without_relu", "forward", _layer(0, "self_attn.indexer"), "activation: torch applies relu"),
     Fault("latent_norm_epsilon", "forward", _layer(0, "self_attn.q_a_layernorm"), "epsilon: .*1e-05 on torch, 1e-06"),
     Fault("wrong_layers_choice", "forward", _layer(3, "self_attn"), r"source: paddle uses .*layers\.0\..*layers\.2\."),
     Fault("indexer_weights_in_bf16", "forward", _layer(2, "self_attn.indexer"), "narrow-dtype: .*bfloat16"),
@@ -98,7 +98,7 @@ SHIPPED = (
 
 FURTHER = (
     Fault("shared_expert_halved", "forward", _layer(1, "mlp"), r"term: .*minus 0\.5 times .*shared_experts"),
-    Fault("gate_and_up_swapped", "forward", _layer(0, "mlp"), "activation: .*(swapped|other half|up)"),
+    Fault("gate_and_up_swapped", "forward", _layer(0, "mlp"), "activation: .*silu of up_proj on paddle"),
     Fault("mtp_inputs_swapped", "forward", r"model\.layers\.4", "permutation: .*halves are swapped"),
     Fault("softmax_scale", "forward", _layer(0, "self_attn"), "setting: softmax_scale"),
     Fault("zero_centred_gain", "forward", r"model\.norm", r"norm: .*1 \+ weight on paddle"),
@@ -114,7 +114,7 @@ _GLM45 = {"case": "glm45_air", "side": "torch"}
 _KNOWN = 'known=[{name: "*.1.self_attn.q_a_layernorm", phase: forward, reason: eps}]'
 MISSED = (
     Fault("gelu_for_silu", "forward", _layer(0, "mlp"), "activation: .*silu on torch, gelu on paddle"),
-    Fault("attention_not_causal", "forward", _layer(r"\d", "self_attn"), "mask: ", **_GLM45),
+    Fault("attention_not_causal", "forward", _layer(r"\d", "self_attn"), "mask: paddle applies", **_GLM45),
     Fault("labels_shifted_twice", "forward", "loss|mtp_loss", "shift: .*label", **_GLM45),
     Fault("embeddings_frozen", "backward", r"model\.embed_tokens.*", "frozen: .*torch", side="torch"),
     Fault(
