@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Sequence
 
 from alignment.compare.consequences import gather
@@ -98,7 +99,21 @@ def _all_gradients(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) ->
     alone = [key for key, owner in owners.items() if key.kind == "grad" and owner not in explained]
     holders = {tree.holder(key.name) for key in tree.reference.tensors if key.kind == "grad"}
     if len({owners[key] for key in alone}) > max(_FEW_MODULES, 0.75 * len(holders)):
-        owners.update(dict.fromkeys(alone, ROOT))
+        keys = set(alone)
+        apart = {owners[row.key] for row in _without_common_factor([row for row in rows if row.key in keys])}
+        owners.update({key: ROOT for key in alone if owners[key] not in apart})
+
+
+def _without_common_factor(rows: list[Row]) -> list[Row]:
+    """Where most of the first step's tensors are off by one factor, the others, which have a fault of their own."""
+    rows = [row for row in rows if row.key.step == rows[0].key.step]
+    usual = statistics.median(row.rel_l2 for row in rows)
+
+    def shares_it(row: Row) -> bool:  # a factor f makes both errors |f - 1|
+        return all(abs(error - usual) <= 2 * row.limit * (1 + usual) for error in (row.rel_l2, row.rel_max))
+
+    others = [row for row in rows if not shares_it(row)]
+    return others if len(others) < len(rows) / 2 else []
 
 
 def _unseen_inputs(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from alignment.compare.findings import first_divergence
+from alignment.compare.findings import first_divergence, origins
 from alignment.compare.judge import judge
 from alignment.dump.keys import Key
 
@@ -116,6 +116,14 @@ def test_an_objective_that_is_scaled_has_no_missing_term(lifted):
         losses = lifted.add("output", "loss.per_token", lifted.rng.uniform(1, 5, (2, 24)), micro=micro)
         lifted.add("loss", "objective", losses.mean(), 1.5 * losses.mean(), micro=micro)
     assert lifted.cause("objective").kind == "factor"
+
+
+def test_a_factor_on_all_gradients_is_not_the_cause_of_one_that_differs_otherwise(scene):
+    for layer in range(8):
+        a = scene.normal(16, 8)
+        scene.add("grad", f"layers.{layer}.weight", a, 126 * (scene.normal(16, 8) if layer == 5 else a))
+    found = origins(*scene.dumps, judge(*scene.dumps), ("torch", "paddle"))
+    assert [(each.name, each.cause_kind) for each in found] == [("model", "factor"), ("layers.5.weight", "unknown")]
 
 
 def rms(x, eps=1e-5):
