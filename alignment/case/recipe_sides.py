@@ -73,6 +73,8 @@ def _unsupported(recipe: Recipe) -> Iterator[str]:
     if recipe.stack == "swift":
         if given.get("rlhf_type") or given.get("task_type", "causal_lm") != "causal_lm":
             yield "only the fine-tuning of a causal language model can be run; use `align capture` for this recipe"
+        if (tuner := given.get("tuner_type", "full")) != "full":
+            yield f"tuner_type: {tuner} cannot be run, because ms-swift's adapters need Transformer Engine's linears"
         return
     if str(given.get("stage", "SFT")) not in ("SFT", "PT") or given.get("dataset_type") == "pretrain":
         yield "only the stages SFT and PT on text can be run; use `align capture` for this recipe"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ _KEYS: dict[str, dict[Stack, str]] = {
         ("steps", "max_steps", "train_iters"),
         ("decay_steps", "decay_steps", "lr_decay_iters"),
         ("max_length", "max_seq_len", "max_length"),
+        ("truncation", "truncation_strategy", "truncation_strategy"),
         ("micro_batch_size", "per_device_train_batch_size", "micro_batch_size"),
         ("packing", "packing", "packing"),
         ("aux_loss_weight", "router_aux_loss_coef", "moe_aux_loss_coeff"),
@@ -100,11 +102,14 @@ def _shows(finding: Finding, difference: Difference) -> bool:
 def _keys(difference: Difference, recipes: Mapping[str, Recipe]) -> dict[str, RecipeKey]:
     keys = {}
     for side, recipe in recipes.items():
-        if own := difference.values.get(recipe.stack):
+        if (own := difference.values.get(recipe.stack)) and own.source:
             others = [each.value for who, each in difference.values.items() if who != recipe.stack]
             if key := _KEYS.get(difference.name, {}).get(recipe.stack):
                 default = key.rpartition(".")[2] not in recipe.given
                 keys[side] = RecipeKey(key=key, value=own.value, default=default, aligned=others[0])
+            elif plain := re.fullmatch(r"(default )?([\w.]+)", own.source):
+                value = recipe.given.get(plain[2], recipe.defaults.get(plain[2], own.value))
+                keys[side] = RecipeKey(key=plain[2], value=value, default=bool(plain[1]))
             else:
                 keys[side] = RecipeKey(key=f"{difference.name} ({own.source})", value=own.value)
     return keys

@@ -21,7 +21,7 @@ _ALIKE = 0.6  # the share of the shorter row's own text that two renderings of o
 
 
 @dataclass(frozen=True)
-class Drawn:
+class SideRows:
     """One side's rows, in the order in which it trains on them."""
 
     side: str
@@ -36,7 +36,7 @@ class _Found(NamedTuple):
     texts: tuple[str, str]
 
 
-def compare_batches(a: Drawn, b: Drawn, rows_a_microbatch: int, microbatches: int) -> list[Finding]:
+def compare_batches(a: SideRows, b: SideRows, rows_a_microbatch: int, microbatches: int) -> list[Finding]:
     partners = pair_rows(a.rows, b.rows)
     found = list(_order(a, b, partners))
     for ours, theirs in partners.items():
@@ -87,7 +87,7 @@ def _own_text(rows: Sequence[Row]) -> list[set[str]]:
     return [{gram for gram in grams[text] if counts[gram] <= max(1, len(grams) / 2)} for text in texts]
 
 
-def _order(a: Drawn, b: Drawn, partners: dict[int, int]) -> Iterator[_Found]:
+def _order(a: SideRows, b: SideRows, partners: dict[int, int]) -> Iterator[_Found]:
     row = next((i for i in range(min(len(a.rows), len(b.rows))) if partners.get(i) != i), None)
     if row is None:
         return
@@ -105,7 +105,7 @@ def _order(a: Drawn, b: Drawn, partners: dict[int, int]) -> Iterator[_Found]:
     yield _Found("order", row, f"the sides train on different samples here{later}", texts)
 
 
-def _rows(number: int, a: Drawn, b: Drawn, ours: Row, theirs: Row) -> Iterator[_Found]:
+def _rows(number: int, a: SideRows, b: SideRows, ours: Row, theirs: Row) -> Iterator[_Found]:
     """The same sample on both sides."""
     at = _first_unequal(ours.tokens, theirs.tokens)
     if at is not None:
@@ -125,7 +125,7 @@ def _rows(number: int, a: Drawn, b: Drawn, ours: Row, theirs: Row) -> Iterator[_
         yield _Found("positions", number, cause, (_excerpt(ours, at), _excerpt(theirs, at)))
 
 
-def _tokens(a: Drawn, b: Drawn, ours: Row, theirs: Row, at: int) -> tuple[str, str]:
+def _tokens(a: SideRows, b: SideRows, ours: Row, theirs: Row, at: int) -> tuple[str, str]:
     sizes = f"{len(ours.tokens)} tokens on {a.side}, and {len(theirs.tokens)} on {b.side}"
     if "".join(ours.texts) == "".join(theirs.texts):
         ids = f"{ours.tokens[at : at + 3]} on {a.side}, and {theirs.tokens[at : at + 3]} on {b.side}"
@@ -146,7 +146,7 @@ def _holds(tokens: list[int], part: list[int]) -> bool:
     return any(tokens[start : start + len(part)] == part for start in range(len(tokens) - len(part) + 1))
 
 
-def _padding(a: Drawn, b: Drawn) -> Iterator[_Found]:
+def _padding(a: SideRows, b: SideRows) -> Iterator[_Found]:
     for number, (ours, theirs) in enumerate(zip(a.rows, b.rows, strict=False)):
         if ours.padding != theirs.padding:
             first, second = (

@@ -82,9 +82,7 @@ def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
         try:
             outcome.plan = make_plan(loaded)
             runner = Runner(outcome.plan, directory, options.launch, Progress(loaded.name), fresh=options.fresh)
-            recipes = RecipeRun(runner)
-            recipes.compare_inputs()
-            _judge(runner, recipes, options, outcome, *_train(runner, outcome))
+            _compare(runner, options, outcome)
         except AlignError as error:
             result.verdict, result.error = "error", str(error)
         result.untested[:0] = stand_ins(result.sides)
@@ -93,6 +91,16 @@ def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
         result.save(directory)
         write_run_report(result, directory, directory / REPORT_FILE)
     return outcome
+
+
+def _compare(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
+    recipes = RecipeRun(runner)
+    try:
+        recipes.compare_inputs()
+        _judge(runner, recipes, options, outcome, *_train(runner, outcome))
+    except AlignError:
+        outcome.result.findings = recipes.findings([])  # one of them may be why a side cannot run
+        raise
 
 
 def _train(runner: Runner, outcome: Outcome) -> tuple[Dumps, Dumps]:

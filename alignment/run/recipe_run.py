@@ -12,7 +12,10 @@ from alignment.dump.model import Dump
 from alignment.folders.directory import INPUTS
 from alignment.recipes import advice, batches
 from alignment.recipes.check import compare_recipes
+from alignment.recipes.effects import EFFECTS
+from alignment.recipes.recipe import Value
 from alignment.recipes.report import Difference
+from alignment.report.wording import count
 from alignment.result import Change, Finding
 from alignment.run.runner import Runner
 
@@ -33,6 +36,7 @@ class RecipeRun:
         self._recipes = {name: side.recipe for name, side in self._sides.items()}
         self._data: list[Finding] = []
         self._differences: list[Difference] = []
+        self._untested: list[str] = []
         self.notes: list[str] = []
 
     def compare_inputs(self) -> None:
@@ -40,37 +44,46 @@ class RecipeRun:
         if not self._sides:
             return
         train, names = self._runner.plan.case.train, list(self._sides)
-        count = train.steps * train.microbatches * train.micro_batch_size
-        rows = [[row for micro in drawn for row in micro][:count] for drawn in self._runner.draw(names)]
+        if len(names) > 1:
+            self._compare_settings()
+        drawn = self._runner.draw(names)
         shape = train.steps, train.microbatches, train.micro_batch_size
-        write_drawn_batches(rows[0], shape, self._runner.directory / INPUTS / "batches.npz")
+        write_drawn_batches(drawn[0].rows, shape, self._runner.directory / INPUTS / "batches.npz")
         if len(names) > 1:
             limits = [side.settings["max_length"].value for side in self._sides.values()]
-            first, second = map(batches.Drawn, names, rows, limits)
+            first, second = map(batches.SideRows, names, (each.rows for each in drawn), limits)
             self._data = batches.compare_batches(first, second, train.micro_batch_size, train.microbatches)
-            self._compare_settings()
+            self._compare_lengths([each.steps for each in drawn])
         if self._data or len(names) == 1:
             self.notes.append(f"both sides trained on {names[0]}'s batches, so that the data hides no other difference")
         else:
-            self.notes.append(
-                f"the first {count:,} rows of data are the same on both sides, in tokens, labels and padding"
-            )
+            rows = count(len(drawn[0].rows), "row")
+            self.notes.append(f"the first {rows} have the same tokens, labels and padding on both sides")
 
     def _compare_settings(self) -> None:
         by_stack = {recipe.stack: recipe for recipe in self._recipes.values()}
         if len(by_stack) < 2:
-            self.notes.append("both recipes are for one trainer, so their keys were not compared, only their runs")
+            self._untested.append("both recipes are for one trainer, so their keys were not compared, only their runs")
             return
         case = self._runner.plan.case
         report = compare_recipes((by_stack["paddle"], by_stack["swift"]), world_size=case.world_size)
         shared_model = case.model is not None
         self._differences = [each for each in report.findings if not (shared_model and each.name.startswith("config."))]
-        for each in self._differences:
-            if each.name == "global_batch_size":
-                self.notes.append(
-                    f"the batch sizes are those of {case.world_size} rank(s); if you train on another number, "
-                    "give it with --set world_size=N"
-                )
+        if any(each.name == "global_batch_size" for each in self._differences):
+            self.notes.append(
+                f"the batch sizes are those of {count(case.world_size or 1, 'rank')}; if you train on another number, "
+                "give it with --set world_size=N"
+            )
+        if unknown := [name for name in report.open if name not in EFFECTS and name != "template"]:
+            self._untested.append(f"what these keys do after step {case.train.steps}: {', '.join(unknown)}")
+
+    def _compare_lengths(self, steps: Sequence[int]) -> None:
+        """The same number of epochs may give other numbers of steps."""
+        explained = any(each.name in ("steps", "epochs", "global_batch_size") for each in self._differences)
+        if steps[0] != steps[1] and not explained:
+            values = {side: Value(number, "") for side, number in zip(self._sides, steps, strict=True)}
+            effect = "one run has fewer steps, and so a shorter schedule"
+            self._differences.append(Difference(min(steps) + 1, "load", "total_steps", effect, values))
 
     def apart(self, policy: Policy) -> tuple[Policy, list[KnownDivergence]]:
         """The policy for tensors, and the `known` entries that are about the data or the recipes."""
@@ -86,6 +99,7 @@ class RecipeRun:
         self.findings([each for each in findings if each.cause_kind != "recipe" and each not in self._data])
 
     def gaps(self, changes: dict[str, list[Change]]) -> Iterator[str]:
+        yield from self._untested
         for side, own in changes.items():
             yield from (_GAPS[each.key].format(side=side, **dict(each)) for each in own if each.key in _GAPS)
             if sizes := [f"{c.key} {c.was}" for c in own if c.key.endswith("parallel_size") and (c.was or 0) > 1]:

@@ -34,7 +34,7 @@ from alignment.run.completeness import require_checkpoint_used, require_complete
 from alignment.run.jobs import job_of
 from alignment.run.paired import Paired
 from alignment.run.progress import Progress
-from alignment.spec.drawn import Row, read_rows
+from alignment.spec.drawn import Drawn
 from alignment.spec.job import Job, Parallel
 
 # For deciding whether two workers fit at once: a framework's own footprint, and a float64 parameter with its
@@ -111,8 +111,8 @@ class Runner:
             for each, dump in zip(requests, dumps, strict=True)
         ]
 
-    def draw(self, sides: Sequence[str]) -> list[list[list[Row]]]:
-        """The microbatches that each side's recipe gives by itself."""
+    def draw(self, sides: Sequence[str]) -> list[Drawn]:
+        """The rows that each side's recipe gives by itself."""
         return self._together([functools.partial(self._draw, side) for side in sides])
 
     def _together(self, tasks: Sequence[Callable[[threading.Event], T]]) -> list[T]:
@@ -127,7 +127,7 @@ class Runner:
                 cancel.set()
         return [future.result() for future in futures]
 
-    def _draw(self, name: str, cancel: threading.Event) -> list[list[Row]]:
+    def _draw(self, name: str, cancel: threading.Event) -> Drawn:
         """In one process and in float32, which give the same rows and are the quickest to start."""
         request = Request(name, "data")
         folder = self.directory / request.folder
@@ -144,7 +144,7 @@ class Runner:
                 )  # fmt: skip
         finally:
             self.progress.update(request.folder, None)
-        return read_rows(folder / _ROWS)
+        return Drawn.read(folder / _ROWS)
 
     def _workers(self) -> int:
         needed = 0

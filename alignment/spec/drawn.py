@@ -17,10 +17,14 @@ class Row(NamedTuple):
     padding: list[int]  # both libraries pad on the right
 
 
-def write_rows(path: Path, microbatches: list[list[Row]]) -> None:
-    record = {"microbatches": [[row._asdict() for row in rows] for rows in microbatches]}
-    write_atomic(path, json.dumps(record))
+class Drawn(NamedTuple):
+    rows: list[Row]  # in the order in which the trainer takes them
+    steps: int  # of the whole run, which may follow from the size of the data
 
+    def write(self, path: Path) -> None:
+        write_atomic(path, json.dumps({"steps": self.steps, "rows": [row._asdict() for row in self.rows]}))
 
-def read_rows(path: Path) -> list[list[Row]]:
-    return [[Row(**row) for row in rows] for rows in json.loads(path.read_bytes())["microbatches"]]
+    @classmethod
+    def read(cls, path: Path) -> Drawn:
+        record = json.loads(path.read_bytes())
+        return cls([Row(**row) for row in record["rows"]], record["steps"])

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alignment.drivers.recipes.data import pieces
-from alignment.recipes.batches import Drawn, compare_batches
+from alignment.recipes.batches import SideRows, compare_batches
 from alignment.spec.drawn import Row
 
 CHATS = [
@@ -25,7 +25,7 @@ def row(chat, *, head="<user>", middle="<assistant>", end="<end>", limit=None, a
 
 
 def compare(ours, theirs, limits=(None, None)):
-    return compare_batches(Drawn("torch", ours, limits[0]), Drawn("paddle", theirs, limits[1]), 2, 1)
+    return compare_batches(SideRows("torch", ours, limits[0]), SideRows("paddle", theirs, limits[1]), 2, 1)
 
 
 def rows(chats=CHATS, **options):

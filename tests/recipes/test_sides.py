@@ -153,6 +153,7 @@ def test_a_known_entry_accepts_only_its_own_kind_and_must_be_needed():
         (["swift.yaml", "paddle.yaml", "--set", "data.seed=1"], "`data` has no effect"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.torch.parallel.tp=2"], "parallel has no effect"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.paddle.options.stage=DPO"], "only the stages SFT and PT"),
+        (["swift.yaml", "paddle.yaml", "--set", "sides.torch.options.tuner_type=lora"], "need Transformer Engine"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.paddle.options.do_train=null"], "trains nothing"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.torch.options.model=./absent"], "swift.yaml: the model"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.torch.options.lr=fast"], "lr must be a finite number"),

@@ -46,7 +46,7 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
     copy.write(Path(job.out).parent)
     patches.install(copy.note, cpu=job.device == "cpu", lifted=job.lift)
     if job.draw_to:
-        wrap(SFTTrainer, "train")(lambda _, trainer, **options: data.draw(job, _own(trainer)))
+        wrap(SFTTrainer, "train")(lambda _, self, **options: data.draw(job, _own(self), int(self.args.max_steps)))
     else:
         _train_on_shared_batches(job, ready)
     with done_by("PaddleFormers", "run this recipe"), contextlib.suppress(data.Enough):
@@ -54,7 +54,7 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
     return facts | {"optimizer": "paddle", "changes": copy.changes}
 
 
-def _own(trainer: Any) -> Iterator[list[Row]]:
+def _own(trainer: Any) -> Iterator[Row]:
     collate = trainer.data_collator
 
     def with_lengths(rows: list[list[Sequence]]) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def _own(trainer: Any) -> Iterator[list[Row]]:
         for batch in loader:
             any_batch = True
             fields = (batch[name].tolist() for name in ("input_ids", "labels", "position_ids", _LENGTHS))
-            yield [
+            yield from [
                 Row(ids[:size], labels[:size], positions[:size], data.pieces(ids[:size], decode), ids[size:])
                 for ids, labels, positions, size in zip(*fields, strict=True)
             ]

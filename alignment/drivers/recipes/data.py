@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from alignment.drivers.progress import steps
 from alignment.errors import AlignError
-from alignment.spec.drawn import Row, write_rows
+from alignment.spec.drawn import Drawn, Row
 from alignment.spec.job import Batch, Job
 
 _BROKEN = "\ufffd"
@@ -29,16 +30,15 @@ def pieces(tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> lis
     return texts
 
 
-def draw(job: Job, microbatches: Iterable[list[Row]]) -> None:
+def draw(job: Job, rows: Iterable[Row], all_steps: int) -> None:
     """Write the rows of the run's first steps, and end the run."""
     wanted = job.recipe.steps * job.recipe.microbatches * job.recipe.micro_batch_size
-    drawn: list[list[Row]] = []
-    for rows in microbatches:
-        drawn.append(rows)
-        if sum(map(len, drawn)) >= wanted:
-            write_rows(Path(job.draw_to), drawn)
-            raise Enough
-    raise AlignError(f"its data gives {sum(map(len, drawn))} rows, and {job.recipe.steps} steps need {wanted}")
+    if all_steps < job.recipe.steps:
+        raise AlignError(f"its whole run has {all_steps} steps; lower train.steps, or give it more data")
+    if len(taken := list(itertools.islice(rows, wanted))) < wanted:
+        raise AlignError(f"its data gives {len(taken)} rows, and {job.recipe.steps} steps need {wanted}")
+    Drawn(taken, all_steps).write(Path(job.draw_to))
+    raise Enough
 
 
 def shared(job: Job, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:

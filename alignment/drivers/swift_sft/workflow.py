@@ -35,7 +35,7 @@ def run(job: Job, ready: Ready) -> list[dict[str, Any]]:
     argv = [str(copy.write(Path(job.out).parent))]
     parse_yaml_args(argv)
     if job.draw_to:
-        wrap(MegatronTrainer, "train_step")(lambda _, trainer, batches: data.draw(job, _own(trainer, batches)))
+        wrap(MegatronTrainer, "train_step")(lambda _, self, own: data.draw(job, _own(self, own), self.args.train_iters))
     else:
         _train_on_shared_batches(job, functools.partial(_keep_settings, copy, ready) if widened else ready)
     with done_by("ms-swift", "run this recipe"), contextlib.suppress(data.Enough):
@@ -52,13 +52,13 @@ def _keep_settings(copy: Copy, ready: Ready, chunk: Any) -> None:
     ready(chunk)
 
 
-def _own(trainer: Any, batches: Iterator[dict[str, Any]]) -> Iterator[list[Row]]:
+def _own(trainer: Any, batches: Iterator[dict[str, Any]]) -> Iterator[Row]:
     decode = trainer.template.tokenizer.decode
     for batch in batches:
         if "loss_scale" in batch and set(batch["loss_scale"][batch["labels"] != IGNORED_LABEL].tolist()) - {1}:
             raise AlignError("its `loss_scale` gives tokens unequal weights, and a shared batch cannot carry those")
         fields = batch["input_ids"].tolist(), batch["labels"].roll(-1, -1).tolist(), batch["position_ids"].tolist()
-        yield [
+        yield from [
             Row(ids[:size], labels[:size], positions[:size], data.pieces(ids[:size], decode), ids[size:])
             for ids, labels, positions, size in zip(*fields, batch["seq_lens"], strict=True)
         ]
