@@ -124,6 +124,6 @@ def _built_in(kind: str, recipes: Mapping[str, Recipe]) -> dict[str, RecipeKey]:
         now = {key: recipe.given.get(key, recipe.defaults.get(key)) for key in wanted}
         if unmet := [key for key, value in wanted.items() if value is None or str(now[key]) != str(value)]:
             first = unmet[0]
-            name, default = " and ".join(unmet), first not in recipe.given
+            name, default = first + "".join(f" (with {key})" for key in unmet[1:]), first not in recipe.given
             keys[side] = RecipeKey(key=name, value=now[first], default=default, aligned=wanted[first])
     return keys
