@@ -18,16 +18,24 @@ def key_of(finding: Finding) -> Key:
     return Key(finding.step, finding.micro, finding.kind, finding.tensor)
 
 
+def clearest_key(finding: Finding) -> Key:
+    """A tensor where the finding has one: it has more to pair than a loss term that happens to come first."""
+    key = key_of(finding)
+    alike = (row.key for row in finding.rows if (row.key.step, row.key.phase) == (key.step, key.phase))
+    return next((each for each in alike if each.kind != "loss"), key) if key.kind == "loss" else key
+
+
 class Modules:
     def __init__(self, dump: Dump) -> None:
-        self._dump = dump
         self._classes = functools.cache(functools.partial(classes.read_classes, dump.path))
-        self._by_name = {key.name: tensor for key, tensor in reversed(dump.tensors.items()) if tensor.native}
+        named = (each for each in reversed(dump.tensors.values()) if each.native and each.key.kind != "loss")
+        self._by_name = {tensor.key.name: tensor for tensor in named}
 
     def _tensor(self, finding: Finding) -> Tensor | None:
         """One that has the module's own name, if there is one."""
-        own = self._by_name.get(finding.tensor)
-        if finding.kind in _AROUND or not own:
+        key = clearest_key(finding)
+        own = self._by_name.get(key.name)
+        if key.kind in _AROUND or not own:
             return self._by_name.get(finding.name) or (None if finding.name == ROOT else own)
         return own
 

@@ -21,7 +21,7 @@ Precision = Literal["lifted", "native"]
 
 def descend(finding: Finding, key: Key, traces: Mapping[str, Trace], precision: Precision) -> None:
     """`traces` has the reference's first. A cause that a hypothesis has proved is kept."""
-    error = max(finding.rel_l2 or 0.0, finding.rel_max or 0.0)
+    error = next((row.error for row in finding.rows if row.key == key), finding.rel_l2 or 0.0)
     distance = None if precision == "lifted" and finding.is_fault else (finding.rel_l2 or 0) / 4 * finding.is_fault
     a, b = (Parting(each, backward=key.phase == "backward") for each in _sharings(traces, key, distance))
     leads: list[list[Operation]] = [[], []]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 
-from alignment.descent.kinds import PLAIN
+from alignment.descent.kinds import MOVES, PLAIN
 from alignment.descent.sharing import Sharing
 
 
@@ -23,7 +23,7 @@ class Parting:
         # The values that only this side has, in the order of execution.
         self.own = list(filter(self._is_own, self.walk(starts, lambda n: self._is_own(n) or self._is_unlike(n))))
         self.first = [each for each in self.own if not any(map(self._is_own, self._sources(each)))]
-        self.first.sort(key=self.is_scaled_or_unplaced)
+        self.first.sort(key=self.is_doubtful)
 
     def _gradients(self) -> set[int]:
         """The forward pass was right, so what it kept for the backward pass is not in question."""
@@ -41,10 +41,12 @@ class Parting:
             is_made and number in self.in_question and not (side.is_discrete(number) or self.sharing.is_shared(number))
         )
 
-    def is_scaled_or_unplaced(self, number: int) -> bool:
-        """A side may apply a constant factor earlier than the other does."""
-        operation = self.side[number]
-        return not operation.lines or (not operation.constants and self.sharing.is_proportional(number))
+    def is_doubtful(self, number: int) -> bool:
+        """A side may apply a constant factor earlier than the other does, or read something that it does not need."""
+        side, operation = self.side, self.side[number]
+        if not operation.lines or (side.kind(number) in MOVES and side.moves(number)):
+            return True
+        return not operation.constants and self.sharing.is_proportional(number)
 
     def walk(self, starts: Iterable[int], passes: Callable[[int], bool]) -> list[int]:
         seen: set[int] = set()

@@ -36,8 +36,10 @@ class Scaling(NamedTuple):
 def likely(ours: Parting, theirs: Parting) -> list[int]:
     """The operations that the values point to, the most likely to be at fault first."""
     side, scaled = ours.side, scaling(ours)
+    if theirs.side.ends and not theirs.side.is_traced:  # nothing can be shared, so the first operation means nothing
+        return [*reversed(ours.own), *side.ends]
     factors = [*scaled.constants, *scaled.changes[:1]]
-    leading = [each for each in ours.first if not ours.is_scaled_or_unplaced(each)] or factors or ours.first
+    leading = [each for each in ours.first if not ours.is_doubtful(each)] or factors or ours.first
     misplaced, choosing = _misplaced(ours, theirs), _choosing(ours, theirs)
     best = leading[:1]
     if not {side.kind(each) for each in best} <= set(map(theirs.side.kind, theirs.first)):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from alignment.report import recipes
-from alignment.report.wording import accepted, alike, count, location
+from alignment.report.wording import accepted, alike, count, in_recipes, location
 from alignment.result import REPORT_FILE, Finding, Result
 
 _IN_FULL = 8
@@ -31,11 +31,15 @@ def render(result: Result) -> str:
 def _headline(result: Result) -> str:
     compared = count(result.compared, "tensor")
     origins = [finding for finding in result.findings if finding.isolated and finding.is_fault]
+    given = in_recipes(result)
     if result.verdict == "error":
         word, summary = "ERROR", "could not compare"
+    elif given and all(finding in given for finding in result.findings if finding.is_fault):
+        word, summary = "DIVERGED", "the recipes differ; on the same batches the sides agree"
     elif result.verdict == "diverged" and origins:
         word = "DIVERGED"
-        summary = f"{count(len(origins), 'origin')}; {result.differing:,} of {compared} differ at or after "
+        summary = f"{count(len(given), 'difference')} in the recipes, " * bool(given)
+        summary += f"{count(len(origins), 'origin')}; {result.differing:,} of {compared} differ at or after "
         summary += "it" if len(origins) == 1 else "them"
     elif result.verdict == "diverged":
         word = "DIVERGED"

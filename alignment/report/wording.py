@@ -63,6 +63,11 @@ def verdict_word(result: Result) -> str:
             return "Bitwise equal" if result.verdict == "bitwise" else "Aligned"
 
 
+def in_recipes(result: Result) -> list[Finding]:
+    """The findings that are about what the trainers were given, and have no module."""
+    return [each for each in result.findings if not each.tensor and re.match(r"data$|recipe\.", each.name)]
+
+
 def headline(result: Result) -> str:
     """One sentence to stand beside the verdict."""
     if outcome(result) == "error":
@@ -76,9 +81,13 @@ def headline(result: Result) -> str:
         return f"{compared} compared: equal to within rounding{but}.{largest}"
     if result.verdict == "rounding" and result.gate == "bitwise":
         return f"{compared} compared: equal to within rounding, but the gate asks for equal bits."
-    faults = [finding for finding in result.findings if finding.is_fault]
+    given = in_recipes(result)
+    faults = [finding for finding in result.findings if finding.is_fault and finding not in given]
+    if given and not faults:
+        return "The recipes differ; on the same batches the sides agree."
     noun = "origin" if all(finding.isolated for finding in faults) else "finding"
     found = f"{count(len(faults), noun)}; " if faults else ""
+    found = f"{count(len(given), 'difference')} in the recipes, " * bool(given) + found
     if not result.differing:
         return f"{found}{compared} compared, and none differs between the sides."
     return f"{found}{result.differing:,} of {compared} differ{'s' if result.differing == 1 else ''}."

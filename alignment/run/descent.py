@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from alignment.compare.modules import Modules, key_of
+from alignment.compare.modules import Modules, clearest_key
 from alignment.descent.findings import Precision, descend
 from alignment.dump.model import Dump
-from alignment.dump.operations import read_trace
+from alignment.dump.operations import Trace, read_trace
 from alignment.errors import AlignError
 from alignment.result import Finding
 from alignment.run.runner import Request, Runner
@@ -36,23 +36,40 @@ def trace_origins(
         finding.source_note = f"only the first {MOST_TRACED} origins are traced"
     if not (groups := groups[:MOST_TRACED]):
         return
-    firsts = [group[0] for group in groups]
-    steps = [step for step in conditions.steps if step <= max(finding.step for finding in firsts)]
+    traced = [finding for group in groups for finding in (group[0], *group[1:][-1:])]
+    steps = [step for step in conditions.steps if step <= max(finding.step for finding in traced)]
     try:
-        requests = [_tracing(request(side, steps=steps), firsts, conditions) for side in conditions.dumps]
+        requests = [_tracing(request(side, steps=steps), traced, conditions) for side in conditions.dumps]
         traces = {each.side: read_trace(dump.path) for each, dump in zip(requests, runner.run(*requests), strict=True)}
     except AlignError as error:
         for finding in (each for group in groups for each in group):
             finding.source_note = f"tracing failed: {_in_one_line(error)}"
         return
-    for first, *others in groups:
-        before = first.cause
+    for group in groups:
+        _descend(group, traces, conditions.precision)
+
+
+def _descend(group: list[Finding], traces: Mapping[str, Trace], precision: Precision) -> None:
+    """The first and the last stand for those between them, if they end at the same lines."""
+    first, last, kind = group[0], group[-1], group[0].cause_kind
+    for finding in (first, *group[1:][-1:]):
         try:
-            descend(first, key_of(first), traces, conditions.precision)
+            descend(finding, clearest_key(finding), traces, precision)
         except Exception as error:  # a fault of ours must not cost the user a verdict
-            first.source_note = f"pairing the operations failed: {type(error).__name__}: {_in_one_line(error)}"
-        for finding in (*first.parts[:1], *others, *(part for each in others for part in each.parts[:1])):
-            _copy(first, finding, with_cause=first.cause != before)
+            finding.source_note = f"pairing the operations failed: {type(error).__name__}: {_in_one_line(error)}"
+    is_one_fault = _best_lines(first) == _best_lines(last)
+    for finding in group[1:-1]:
+        if is_one_fault:
+            _copy(first, finding, with_cause=first.cause_kind != kind and first.cause == last.cause)
+        else:
+            finding.source_note = f"{finding.name} was not traced; the origins like it end at different lines"
+    for finding in group:
+        for part in finding.parts[:1]:
+            _copy(finding, part, with_cause=True)
+
+
+def _best_lines(finding: Finding) -> list[tuple[str, int]]:
+    return [(places[0].file, places[0].line) for places in finding.source.values()]
 
 
 def _in_one_line(error: Exception) -> str:
@@ -62,28 +79,18 @@ def _in_one_line(error: Exception) -> str:
 
 
 def _repeating(findings: Sequence[Finding]) -> list[list[Finding]]:
-    """Findings that differ only in the number of a layer or an expert. Their errors have to be of one size too."""
-    groups: dict[tuple[object, ...], list[list[Finding]]] = {}
-    ordered = []
+    """Findings that differ only in the number of a layer or an expert."""
+    groups: dict[tuple[object, ...], list[Finding]] = {}
     for finding in findings:
         names = (re.sub(r"(?<![^.])\d+(?![^.])", "N", name) for name in (finding.name, finding.tensor))
         classes = (each.name for each in finding.classes.values())
-        alike = groups.setdefault((*names, *classes, finding.kind, finding.cause_kind), [])
-        group = next((each for each in alike if _of_one_size(each[0], finding)), None)
-        if group is None:
-            alike.append(group := [])
-            ordered.append(group)
-        group.append(finding)
-    return ordered
-
-
-def _of_one_size(a: Finding, b: Finding) -> bool:
-    return not (a.is_fault and a.rel_l2 and b.rel_l2) or 0.1 < a.rel_l2 / b.rel_l2 < 10
+        groups.setdefault((*names, *classes, finding.kind, finding.cause_kind), []).append(finding)
+    return list(groups.values())
 
 
 def _tracing(request: Request, findings: Sequence[Finding], conditions: Conditions) -> Request:
     modules = Modules(conditions.dumps[request.side])
-    targets = tuple((*key_of(finding), modules.region(finding), finding.name) for finding in findings)
+    targets = tuple((*clearest_key(finding), modules.region(finding), finding.name) for finding in findings)
     selection = request.selection | {"trace": targets, "digests_only": True}
     return dataclasses.replace(request, selection=selection, lifted=conditions.precision == "lifted")
 
@@ -93,6 +100,6 @@ def _copy(first: Finding, finding: Finding, *, with_cause: bool) -> None:
     is_elsewhere = first.source and finding.name != first.name
     finding.source_note = f"traced in {first.name}" if is_elsewhere else first.source_note
     if with_cause:
-        finding.cause_kind, finding.cause, finding.cause_by_side = first.cause_kind, first.cause, {}
+        finding.cause_kind, finding.cause, finding.cause_by_side = first.cause_kind, first.cause, first.cause_by_side
     if first.bits and finding.bits:
         finding.bits.kind, finding.bits.first_operation = first.bits.kind, first.bits.first_operation
