@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal, NamedTuple
 
 from alignment.descent.kinds import spoken
@@ -47,6 +48,8 @@ def _is_same_call(a: Parting, x: int, b: Parting, y: int) -> bool:
     )
     if a.side[x].scale and b.side[y].scale:  # Paddle's backward shows only the gradient among its operands
         return has_ours or has_theirs
+    if len(ours) == len(theirs) == 1 and math.prod(a.side[ours[0]].shape) == math.prod(b.side[theirs[0]].shape):
+        has_ours = a.sharing.is_arranged_alike(ours[0], theirs)  # a sum of the same numbers in another order
     return has_ours and has_theirs and constants[0] == constants[1]
 
 

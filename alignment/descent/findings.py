@@ -37,6 +37,7 @@ def descend(finding: Finding, key: Key, traces: Mapping[str, Trace], precision: 
         finding.cause_kind, finding.cause, finding.cause_by_side = shown.kind, shown.text, {}
     code = Code()
     for parting, other, lead in zip((a, b), (b, a), leads, strict=True):
+        lead += [parting.side[each] for each in suspects.first_nan(parting.side)]
         likely = [*lead, *(parting.side[each] for each in suspects.likely(parting, other))]
         _show(finding, parting, code, code.places(likely, (parting.side[each] for each in suspects.possible(parting))))
     if not finding.source:

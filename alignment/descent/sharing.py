@@ -27,10 +27,6 @@ class Side:
     def __getitem__(self, number: int) -> Operation:
         return self.operations[number]
 
-    @property
-    def is_traced(self) -> bool:
-        return any(each.lines for each in self.operations.values())
-
     def kind(self, number: int) -> str:
         return kind_of(self[number].name)
 

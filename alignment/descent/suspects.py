@@ -9,8 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from alignment.descent.kinds import PLAIN
 from alignment.descent.parting import Parting
+from alignment.descent.sharing import Side
 
 # Each library has its own way to turn a choice into indices, so these are unlike the other side's even when right.
 _BOOKKEEPING = (
@@ -36,7 +39,7 @@ class Scaling(NamedTuple):
 def likely(ours: Parting, theirs: Parting) -> list[int]:
     """The operations that the values point to, the most likely to be at fault first."""
     side, scaled = ours.side, scaling(ours)
-    if theirs.side.ends and not theirs.side.is_traced:  # nothing can be shared, so the first operation means nothing
+    if not any(map(ours.sharing.is_shared, side.operations)):  # then the first operation means nothing
         return [*reversed(ours.own), *side.ends]
     factors = [*scaled.constants, *scaled.changes[:1]]
     leading = [each for each in ours.first if not ours.is_doubtful(each)] or factors or ours.first
@@ -49,6 +52,18 @@ def likely(ours: Parting, theirs: Parting) -> list[int]:
     # Both do the same thing, so their operands differ: perhaps only in where the same numbers stand.
     best = [*misplaced[:1], *best] if any(map(ours.sharing.partners, misplaced[:1])) else [*best, *misplaced[:1]]
     return [*best, *choosing[:1], *leading, *factors, *misplaced[1:], *choosing[1:2]]
+
+
+def first_nan(side: Side) -> list[int]:
+    """The operation that makes a NaN from none, on the way to a tensor that has one."""
+
+    def has_nan(number: int) -> bool:
+        return (values := side[number].values) is not None and bool(np.isnan(values).any())
+
+    reached = {end for end in side.ends if has_nan(end)}
+    for number in reversed(side.operations):
+        reached.update(filter(has_nan, side[number].operands) if number in reached else ())
+    return [number for number in sorted(reached) if side[number].lines][:1]
 
 
 def possible(ours: Parting) -> Iterator[int]:

@@ -12,7 +12,7 @@ from alignment.result import REPORT_FILE, Finding, Result
 
 _IN_FULL = 8
 _MOST_LINES = 60
-_FILES_NAMED = 4
+_NAMED = 4
 _BASELINE_WORDS = {"matches": "matches the baseline", "moved": "moved", "moved earlier": "moved before this point"}
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -75,16 +75,21 @@ def _finding_blocks(findings: Sequence[Finding]) -> Iterator[list[str]]:
 
 
 def _bit_blocks(findings: Sequence[Finding]) -> Iterator[list[str]]:
-    """Modules whose bits part at the same two lines are shown once. Those that a user can mend come first."""
-    groups: dict[tuple[object, ...], list[Finding]] = {}
-    for finding in sorted(findings, key=lambda each: each.bits is not None and each.bits.kind != "code"):
-        lines = ((places[0].file, places[0].line) for places in finding.source.values())
-        groups.setdefault((finding.bits and finding.bits.first_operation, *lines), []).append(finding)
-    for first, *others in groups.values():
+    """Modules whose bits part in the same way are shown once. Those that a user can mend come first."""
+    groups: dict[tuple[str, ...], list[Finding]] = {}
+    for kind in ("code", "kernel"):
+        for finding in findings:
+            if finding.bits and finding.bits.kind == kind:
+                lines = [
+                    location(places[0].file, places[0].line) for places in finding.source.values() if kind == "code"
+                ]
+                groups.setdefault((kind, finding.bits.first_operation, *lines), []).append(finding)
+    for (kind, text, *_), (first, *others) in groups.items():
         names = list(dict.fromkeys(re.sub(r"\.\d+\b", ".*", other.name) for other in others))
-        also = [f"  also    {count(len(others), 'more module')}: {', '.join(names)}"] * bool(others)
-        advice = [f"  {first.bits.kind:6}  {first.bits.first_operation}"] if first.bits else []
-        yield [_one_line(first), *advice, *_source(first, max([6, *map(len, first.source)])), *also]
+        listed = ", ".join(names[:_NAMED]) + ", ..." * (len(names) > _NAMED)
+        also = [f"  also    {count(len(others), 'more module')}: {listed}"] * bool(others)
+        source = _source(first, max([6, *map(len, first.source)]), with_others=False)
+        yield [_one_line(first), f"  {kind:6}  {text}", *source, *also]
 
 
 def _size(finding: Finding) -> str:
@@ -118,13 +123,13 @@ def _details(finding: Finding) -> Iterator[str]:
     yield from _source(finding, label)
 
 
-def _source(finding: Finding, label: int) -> Iterator[str]:
+def _source(finding: Finding, label: int, *, with_others: bool = True) -> Iterator[str]:
     """Each side's best line, and where its others are. Without a line, the module's class."""
     for side in dict.fromkeys([*finding.classes, *finding.source]):
         if places := finding.source.get(side):
             yield f"  {side:{label}}  {location(places[0].file, places[0].line)}  ({places[0].op})"
             yield from [f"  {'':{label}}    {places[0].code}"] * bool(places[0].code)
-            if others := [location(each.file, each.line, after=places[0].file) for each in places[1:]]:
+            if others := [location(each.file, each.line, after=places[0].file) for each in places[1:] if with_others]:
                 yield f"  {'':{label}}  then {', '.join(others)}"
         else:
             found = finding.classes[side]
@@ -138,8 +143,8 @@ def _footer(result: Result) -> Iterator[str]:
             yield f"{'ok' if check.passed else 'failed':8}  {check.detail}"
     for name, side in result.sides.items():
         if side.files:
-            more = f" and {len(side.files) - _FILES_NAMED:,} more" if len(side.files) > _FILES_NAMED else ""
-            yield f"read      {name}: {', '.join(side.files[:_FILES_NAMED])}{more}"
+            more = f" and {len(side.files) - _NAMED:,} more" if len(side.files) > _NAMED else ""
+            yield f"read      {name}: {', '.join(side.files[:_NAMED])}{more}"
     yield from (f"changed   {line}" for line in recipes.changes(result))
     said = "\n".join([result.error or "", *result.notes, *result.untested])
     yield from (f"left out  {part}" for part in result.not_compared if part not in said)

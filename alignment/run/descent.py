@@ -15,7 +15,7 @@ from alignment.errors import AlignError
 from alignment.result import Finding
 from alignment.run.runner import Request, Runner
 
-MOST_TRACED = 24  # distinct faults in one run
+MOST_TRACED = 48  # distinct faults in one run
 
 
 class Conditions(NamedTuple):

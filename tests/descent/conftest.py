@@ -91,7 +91,7 @@ def compare():
         inputs = list(np.random.default_rng(seed).standard_normal((2, 24, 24)).astype(dtype))
         (a, ours), (b, theirs) = traced(left, *inputs), traced(right, *inputs)
         error = float(np.linalg.norm(a - b) / np.linalg.norm(a))
-        assert error > 0
+        assert error != 0
         if dtype != "float64":
             fields |= {"cause_kind": "rounding", "bits": Bits(elements=1, of=1, max_ulps=1)}
         finding = Finding(step=1, phase="forward", name="block", cause="as before", rel_l2=error, **fields)

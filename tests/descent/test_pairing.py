@@ -135,6 +135,16 @@ def test_one_wrong_element_is_enough(compare):
     assert compare(mlp, disturbed).source["right"][0].op == "add"
 
 
+def test_a_nan_leads_to_the_operation_that_made_it(compare):
+    def unguarded(ops, x, w):
+        gate = ops.matmul(x, ops.mul(w, 1.5))
+        with np.errstate(invalid="ignore"):
+            root = ops.sqrt(gate)  # here
+        return ops.mul(root, x)
+
+    assert rank(compare(mlp, unguarded)) == 1
+
+
 def test_large_results_are_thinned_alike_on_both_sides(compare, monkeypatch, trace_of):
     monkeypatch.setattr(graph, "MOST_VALUES", 200)
     assert all(

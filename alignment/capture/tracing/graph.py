@@ -47,7 +47,7 @@ class Graph:
         self._adapter = adapter
         self._makers: dict[Hashable, int] = {}  # by content, the latest
         self._passed_on: dict[Hashable, str] = {}  # by content, the tap
-        self._numbers: dict[float, int] = {}
+        self._numbers: dict[str, int] = {}  # by their digits, so that a NaN is found too
         self._writes: list[_Write] = []
         self._cuts: dict[int, _Cut] = {}
         self._holders: collections.deque[Operation] = collections.deque()
@@ -99,7 +99,7 @@ class Graph:
 
     def number(self, value: float) -> int | None:
         """The operation that gave this number. One with few digits may have come from anywhere."""
-        return self._numbers.get(value) if float(f"{value:.6g}") != value else None
+        return self._numbers.get(value.hex()) if float(f"{value:.6g}") != value else None
 
     def result(self, call: Operation, tensor: Any, *, in_place: bool = False) -> None:
         """A result that only repeats the one operand is no new value."""
@@ -121,7 +121,7 @@ class Graph:
             self._makers[seen.content] = number
             self._keep(operation, seen)
             if seen.raw.size == 1:
-                self._numbers[float(decode(seen.raw, seen.dtype).item())] = number
+                self._numbers[float(decode(seen.raw, seen.dtype).item()).hex()] = number
         return number
 
     def add_number(self, call: Operation, value: float) -> int:
@@ -132,6 +132,11 @@ class Graph:
         if seen := self.see(tensor):
             self._makers.pop(seen.content, None)
             self._passed_on[seen.content] = tap
+
+    def forget(self) -> None:
+        """Whatever comes next starts afresh."""
+        for known in (self._makers, self._passed_on, self._numbers, self._cuts, self._writes):
+            known.clear()
 
     def _keep(self, operation: Operation, seen: Seen) -> None:
         values = decode(seen.raw, seen.dtype)

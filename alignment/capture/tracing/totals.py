@@ -10,10 +10,10 @@ from alignment.dump.operations import Operation
 _MOST_LABELS = 1e7
 
 
-def parts_of(value: float, operations: Sequence[Operation]) -> tuple[int, ...]:
+def parts_of(value: float, operations: Sequence[Operation], start: int) -> tuple[int, ...]:
     """The results of the last line that add up to it, times or over a count. Otherwise all that nothing has used."""
     by_line: dict[object, dict[int, float]] = {}
-    for number, each in enumerate(operations):
+    for number, each in enumerate(operations[start:], start):
         if each.values is not None and each.values.size == 1 and each.operands and not each.scale:
             by_line.setdefault((each.name, each.lines), {})[number] = float(each.values.item())
     for found in sorted(by_line.values(), key=max, reverse=True):

@@ -32,6 +32,7 @@ class Tracer:
         self._ends: dict[Key, list[int]] = {}
         self._following = contextlib.ExitStack()
         self._step = 0  # that is being followed
+        self._start = 0  # the first operation of its passes, and later of its update
         self._updating = self.busy = self.wants_backward = False
         self._near: dict[tuple[object, ...], bool] = {}
 
@@ -39,7 +40,7 @@ class Tracer:
         keys = [key for key in self._regions if key.step == self._recorder.step]
         if not keys or self._step:
             return
-        self._step, self._updating = self._recorder.step, False
+        self._step, self._updating, self._start = self._recorder.step, False, len(self.graph.operations)
         self.wants_backward = any(key.phase == "backward" for key in keys)
         framework = importlib.import_module(f"alignment.capture.tracing.{self._session.stack.framework}_operations")
         self._following.enter_context(framework.following(self))
@@ -48,6 +49,7 @@ class Tracer:
 
     def end_step(self) -> None:
         self._following.close()
+        self.graph.forget()
         self._step = 0
 
     def write(self, dump: Path, rank: int) -> None:
@@ -65,18 +67,21 @@ class Tracer:
         """Whether the code that is running may lead to a wanted tensor without passing a tap."""
         if not self.is_on:
             return False
-        scopes = self._session.scopes
-        place = (self._step, self._recorder.micro, self._updating, scopes[-1].native if scopes else "")
-        if place not in self._near:
-            self._near[place] = any(self._leads_to(key, region, place[-1]) for key, region in self._regions.items())
+        session = self._session
+        in_pass = session.in_forward or self._recorder.recomputing
+        module = session.scopes[-1].native if session.scopes else ""
+        if (place := (self._step, self._recorder.micro, self._updating, in_pass, module)) not in self._near:
+            self._near[place] = any(self._leads_to(key, in_pass, module) for key in self._regions)
         return self._near[place]
 
-    def _leads_to(self, key: Key, region: str, module: str) -> bool:
+    def _leads_to(self, key: Key, in_pass: bool, module: str) -> bool:
         if key.step != self._step or key.micro not in (None, self._recorder.micro):
             return False
-        if self._updating or key.phase == "update":
-            return self._updating and key.phase == "update"
-        return not module or f"{region}.".startswith(f"{module}.") or module.startswith(f"{region}.")
+        if key.phase == "update":  # a router's bias is updated before the optimizer steps
+            return not in_pass
+        region = self._regions[key]
+        is_near = not module or f"{region}.".startswith(f"{module}.") or module.startswith(f"{region}.")
+        return is_near and not self._updating
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[Graph]:
@@ -101,7 +106,8 @@ class Tracer:
             for key in self._backward_through(keys[0]):
                 self._ends.setdefault(forward_of(key), []).extend(graph.operands([tensor]))
             passed, key = observe(), keys[0]
-            self._updating |= key.kind == "grad"
+            if key.kind == "grad" and not self._updating:
+                self._updating, self._start = True, len(graph.operations)
             if passed is not tensor and self._is_used(key):
                 graph.pass_on(passed, f"{key.name} ({key.kind})")
         return passed
@@ -122,7 +128,8 @@ class Tracer:
 
     def number(self, key: Key, value: float) -> None:
         if key in self._regions and self._step:
-            end = self.graph.number(value)
+            end = self.graph.number(value := float(value))
             if end is None or not self.graph.operations[end].lines:
-                end = self.graph.add_number(Operation("", operands=parts_of(value, self.graph.operations)), value)
+                parts = parts_of(value, self.graph.operations, self._start)
+                end = self.graph.add_number(Operation("", operands=parts), value)
             self._ends[key] = [end]
