@@ -118,6 +118,14 @@ def check_a_second_update_of_the_routers_bias_is_noted():
     assert noted(trained(**changes), "bias 2 times in one step")
 
 
+def check_an_epsilon_in_the_indexer_loss_is_measured():
+    from megatron.core.transformer.experimental_attention_variant import dsa_masking
+
+    # That the released loss gets no note is checked wherever a dump must have none.
+    wrap(dsa_masking, "masked_log_softmax")(lambda original, *a, **k: (original(*a, **k).exp() + 1e-9).log())
+    assert noted(trained(**ONE_STEP), "indexer loss adds 1e-09")
+
+
 def check_a_trainer_that_expects_two_wrappers_runs_with_one():
     from swift.megatron.trainers import MegatronTrainer
 

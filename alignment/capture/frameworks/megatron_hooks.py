@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -33,9 +35,27 @@ def follow(session: Session, taps: Taps, losses: list[str]) -> None:
     follow_megatron()
     megatron_gradients.watch(session, taps.stack.model)
     wrap(taps.stack.model, "compute_language_model_loss")(functools.partial(_loss, session, losses))
+    if getattr(taps.stack.config, "dsa_indexer_loss_coeff", 0) and (epsilon := _indexer_loss_epsilon()):
+        session.note(f"this Megatron's indexer loss adds {epsilon:.0e} to each probability before taking its logarithm")
     for native, module in taps.modules.items():
         if taps.names.logical(native).endswith(".indexer") and hasattr(module, "forward_before_topk"):
             wrap(module, "forward_before_topk")(functools.partial(_index, taps, native, module))
+
+
+def _indexer_loss_epsilon() -> float:
+    """Ask for the loss of two tokens, where attention is even and the indexer all but rules one out. 0 if exact."""
+    loss_of = getattr(sys.modules.get(_SPARSE_ATTENTION), "compute_dsa_indexer_loss", None)
+    if loss_of is None:
+        return 0.0
+    device, gap = torch.cuda.current_device(), 60.0
+    scores, zeros = torch.tensor([[[0.0, 0.0], [0.0, -gap]]], device=device), torch.zeros(2, 1, 1, 1, device=device)
+    chosen, alone = torch.tensor([[[0, 1], [0, 1]]], device=device), SimpleNamespace(tp=SimpleNamespace(size=lambda: 1))
+    try:
+        loss = float(loss_of(scores, chosen, zeros, zeros, 1.0, 1.0, False, alone, calculate_per_token_loss=True))
+    except Exception:  # a release that is called in another way must still be captured
+        return 0.0
+    seen = 2 * (loss + math.log(2))
+    return math.exp(-seen) if seen < gap - 1 else 0.0
 
 
 def _wrap_if_there(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
