@@ -118,7 +118,8 @@ def _without_common_factor(rows: list[Row]) -> list[Row]:
 
 def _unseen_inputs(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
     """A child without an input tap sends its wrong gradient straight into its parent's."""
-    children = {tree.enclosing(owner): owner for owner in reversed(owners.values()) if owner not in tree.with_input}
+    wrong = [owner for key, owner in owners.items() if key.phase != "update"]
+    children = {tree.enclosing(owner): owner for owner in reversed(wrong) if owner not in tree.with_input}
     for key, owner in owners.items():
         if key.kind == "input_grad" and owner in children:
             owners[key] = children[owner]

@@ -55,8 +55,8 @@ class ModuleTree:
             return self.enclosing(key.name) or ROOT
         if key.kind == "loss":
             return self.enclosing(key.name) or key.name
-        if key.phase == "update" and not is_buffer(key.name, self.reference, self.other):
-            return OPTIMIZER
+        if key.phase == "update":  # what changes a buffer is neither the optimizer nor its module's forward pass
+            return key.name if is_buffer(key.name, self.reference, self.other) else OPTIMIZER
         return BATCH if key.kind == "batch" else self.holder(key.name)
 
 

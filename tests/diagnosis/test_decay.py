@@ -75,9 +75,11 @@ def test_under_another_optimizer_only_the_difference_is_known(wide):
 )
 def test_the_update_of_a_buffer_is_not_the_optimizers_and_hides_no_decay(wide, rate, text):
     bias, signs = wide.add("weight", "gate.bias", wide.normal(8) / 10), np.sign(wide.normal(8))
+    wide.add("grad", "gate.weight", signs, -signs)
     wide.add("updated", "gate.bias", bias + 0.001 * signs, bias + rate * signs, exact=True)
     wide.dumps[0].parameters["gate.bias"] = {"role": "buffer"}
     _train(wide, lambda _: (0.1, 0.0), (0.1, 0.0))
     found = origins(*wide.dumps, judge(*wide.dumps), ("torch", "paddle"))
-    assert [(each.name, each.cause_kind) for each in found] == [("gate.bias", "buffer"), ("optimizer", "decay")]
-    assert found[0].cause == text
+    kinds = [("gate.weight", "sign"), ("gate.bias", "buffer"), ("optimizer", "decay")]
+    assert [(each.name, each.cause_kind) for each in found] == kinds
+    assert found[1].cause == text
