@@ -144,6 +144,11 @@ class _Judged:
                         f"{side.name} loses precision: {found:.1e} from its lifted truth, "
                         f"where {other.name} is within {yardstick:.1e} of its own"
                     )
+                    if row.key.phase == "backward" and not is_spread and own.erring < own.elements / 4:
+                        detail += (
+                            f". Most of it is in about {own.erring:,.0f} elements. "
+                            "Try another seed, since rounding can do that by changing the sign of one ReLU input"
+                        )
                     return row._replace(status="diverged", problem="precision", limit=ratio * yardstick, detail=detail)
         return None
 

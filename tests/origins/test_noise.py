@@ -151,3 +151,12 @@ def test_a_small_bias_gradient_is_zero_only_if_the_lifted_runs_say_so():
 
     row = arbitrate(measured("a", np.random.default_rng(0)), measured("b", np.random.default_rng(1))).native[1]
     assert (row.key, row.status, row.rule) == (bias, "rounding", "") and row.error > 1e-3
+
+
+@pytest.mark.parametrize(("rows", "remark"), [(1, True), (64, False)])
+def test_an_error_in_few_gradients_still_fails_but_says_that_it_may_be_chance(rows, remark):
+    key, wrong = Key(1, 0, "output_grad", "m"), WIDE.copy()
+    wrong[:rows] += 1e-3 * np.random.default_rng(2).normal(size=(rows, 64))
+    a, b = (Measured(n, dump({key: x.astype("float32")}), dump({key: WIDE})) for n, x in (("a", WIDE), ("b", wrong)))
+    (row,) = arbitrate(a, b).native
+    assert (row.status, row.problem, "another seed" in row.detail) == ("diverged", "precision", remark)
