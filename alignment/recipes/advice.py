@@ -69,6 +69,12 @@ def is_harmless(difference: Difference) -> bool:
     return difference.name in _HARMLESS
 
 
+def is_overruled(difference: Difference, stack: Stack, settled: Mapping[str, Any]) -> bool:
+    """Whether a library ignores its recipe's key, for a value in `settled` that happens to be the other side's."""
+    key = _KEYS.get(difference.name, {}).get(stack, "").rpartition(".")[2]
+    return key in settled and all(each.value == settled[key] for who, each in difference.values.items() if who != stack)
+
+
 def advise(
     findings: Sequence[Finding], differences: Sequence[Difference], recipes: Mapping[str, Recipe]
 ) -> Iterator[Finding]:

@@ -97,7 +97,9 @@ def _compare(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
     recipes = RecipeRun(runner)
     try:
         recipes.compare_inputs()
-        _judge(runner, recipes, options, outcome, *_train(runner, outcome))
+        dumps = _train(runner, outcome)
+        recipes.learn({name: side.changes for name, side in outcome.result.sides.items()})
+        _judge(runner, recipes, options, outcome, *dumps)
     except AlignError:
         outcome.result.findings = recipes.findings([])  # one of them may be why a side cannot run
         raise
@@ -162,7 +164,7 @@ def _judge(
     result.notes += scalar_notes(outcome.lifted)
     result.untested += [*diagnosis.untested, *training_gaps(lifted[reference]), *row_gaps(result.rows)]
     result.untested += [*parameter_gaps(*lifted.values()), *recipe_gaps(plan.sides[reference])]
-    result.untested += recipes.gaps({name: side.changes for name, side in result.sides.items()})
+    result.untested += recipes.untested
     result.not_compared = [part.text for dump in lifted.values() for part in dump.left_out]
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from alignment.case.batches import write_drawn_batches
 from alignment.compare.acceptance import no_longer_occurs
 from alignment.compare.policy import KnownDivergence, Policy
+from alignment.drivers.recipes.copy import OVERRULED
 from alignment.dump.model import Dump
 from alignment.folders.directory import INPUTS
 from alignment.recipes import advice, batches
@@ -36,7 +37,7 @@ class RecipeRun:
         self._recipes = {name: side.recipe for name, side in self._sides.items()}
         self._data: list[Finding] = []
         self._differences: list[Difference] = []
-        self._untested: list[str] = []
+        self.untested: list[str] = []
         self.notes: list[str] = []
 
     def compare_inputs(self) -> None:
@@ -63,7 +64,7 @@ class RecipeRun:
     def _compare_settings(self) -> None:
         by_stack = {recipe.stack: recipe for recipe in self._recipes.values()}
         if len(by_stack) < 2:
-            self._untested.append("both recipes are for one trainer, so their keys were not compared, only their runs")
+            self.untested.append("both recipes are for one trainer, so their keys were not compared, only their runs")
             return
         case = self._runner.plan.case
         report = compare_recipes((by_stack["paddle"], by_stack["swift"]), world_size=case.world_size)
@@ -75,7 +76,7 @@ class RecipeRun:
                 "give it with --set world_size=N"
             )
         if unknown := [name for name in report.open if name not in EFFECTS and name != "template"]:
-            self._untested.append(f"what these keys do after step {case.train.steps}: {', '.join(unknown)}")
+            self.untested.append(f"what these keys do after step {case.train.steps}: {', '.join(unknown)}")
 
     def _compare_lengths(self, steps: Sequence[int]) -> None:
         """The same number of epochs may give other numbers of steps."""
@@ -84,6 +85,15 @@ class RecipeRun:
             values = {side: Value(number, "") for side, number in zip(self._sides, steps, strict=True)}
             effect = "one run has fewer steps, and so a shorter schedule"
             self._differences.append(Difference(min(steps) + 1, "load", "total_steps", effect, values))
+
+    def learn(self, changes: Mapping[str, Sequence[Change]]) -> None:
+        """What each side's run changed in its recipe."""
+        for side, recipe in self._recipes.items():
+            settled = {each.key: each.now for each in changes[side] if each.reason == OVERRULED}
+            self._differences = [d for d in self._differences if not advice.is_overruled(d, recipe.stack, settled)]
+            self.untested += _gaps(side, changes[side])
+        if self._sides:
+            self.untested.append("the models got padding as tokens without labels, so no padding mask was tested")
 
     def apart(self, policy: Policy) -> tuple[Policy, list[KnownDivergence]]:
         """The policy for tensors, and the `known` entries that are about the data or the recipes."""
@@ -98,14 +108,11 @@ class RecipeRun:
     def name_keys(self, findings: Sequence[Finding]) -> None:
         self.findings([each for each in findings if each.cause_kind != "recipe" and each not in self._data])
 
-    def gaps(self, changes: dict[str, list[Change]]) -> Iterator[str]:
-        yield from self._untested
-        for side, own in changes.items():
-            yield from (_GAPS[each.key].format(side=side, **dict(each)) for each in own if each.key in _GAPS)
-            if sizes := [f"{c.key} {c.was}" for c in own if c.key.endswith("parallel_size") and (c.was or 0) > 1]:
-                yield f"{side} ran without its {', '.join(sizes)}"
-        if self._sides:
-            yield "padding was given to the models as tokens without labels, so their padding masks were not tested"
+
+def _gaps(side: str, changes: Sequence[Change]) -> Iterator[str]:
+    yield from (_GAPS[each.key].format(side=side, **dict(each)) for each in changes if each.key in _GAPS)
+    if sizes := [f"{c.key} {c.was}" for c in changes if c.key.endswith("parallel_size") and float(c.was or 0) > 1]:
+        yield f"{side} ran without its {', '.join(sizes)}"
 
 
 def changes_in(dumps: Sequence[Dump]) -> list[Change]:

@@ -13,7 +13,7 @@ from alignment.compare.policy import KnownDivergence
 from alignment.drivers.paddleformers_cli import changes as paddle_changes
 from alignment.drivers.recipes.copy import Copy
 from alignment.drivers.swift_sft import changes as swift_changes
-from alignment.recipes.advice import advise
+from alignment.recipes.advice import advise, is_overruled
 from alignment.recipes.check import compare_recipes
 from alignment.recipes.recipe import defaults
 from alignment.result import Finding
@@ -130,6 +130,12 @@ def test_no_key_is_blamed_for_a_finding_where_the_recipes_agree(pair):
 def test_a_difference_that_starts_after_the_short_run_is_a_finding(pair):
     found = advised(pair("sides.paddle.options.max_steps=90", "sides.paddle.options.decay_steps=100"))["recipe.steps"]
     assert (found.step, found.recipe["paddle"].key, found.recipe["paddle"].aligned) == (91, "max_steps", 100)
+
+
+def test_a_key_that_the_library_overrules_is_no_difference(pair):
+    recipes = [side.recipe for side in pair().recipes.values()]
+    (rate,) = (each for each in compare_recipes(recipes[::-1]).findings if each.name == "router_bias_rate")
+    assert [is_overruled(rate, "swift", {"moe_router_bias_update_rate": value}) for value in (0, 0.5)] == [True, False]
 
 
 def test_a_known_entry_accepts_only_its_own_kind_and_must_be_needed():

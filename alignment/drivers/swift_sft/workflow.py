@@ -18,7 +18,7 @@ from swift.megatron.trainers import MegatronTrainer
 from alignment.drivers.failures import done_by
 from alignment.drivers.progress import Ready
 from alignment.drivers.recipes import data
-from alignment.drivers.recipes.copy import LIFT, Copy, defaults_of
+from alignment.drivers.recipes.copy import OVERRULED, Copy, defaults_of
 from alignment.drivers.swift_sft.changes import adapt, is_half_precision
 from alignment.errors import AlignError
 from alignment.patches.megatron import float32, no_te
@@ -48,7 +48,7 @@ def run(job: Job, ready: Ready) -> list[dict[str, Any]]:
 
 def _keep_settings(copy: Copy, ready: Ready, chunk: Any) -> None:
     for name, value in float32.keep_half_precision_settings(chunk.config).items():
-        copy.note(LIFT, name, None, value)
+        copy.note(OVERRULED, name, None, value)
     ready(chunk)
 
 
