@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from alignment.descent.kinds import ACTIVATIONS, spoken
+from alignment.descent.kinds import ACTIVATIONS, PLAIN, spoken
 from alignment.descent.numbers import proportional
 from alignment.descent.parting import Parting
 from alignment.descent.suspects import scaling
@@ -25,7 +25,7 @@ class Shown(NamedTuple):
 def shown_cause(a: Parting, b: Parting, error: float) -> Shown | None:
     """`a` is the reference's. `error` is the finding's own."""
     shown = _cast(a, b, error) or _cast(b, a, error) or _other_function(a, b) or _other_constant(a, b)
-    return shown or _scaled(a, b) or _extra(a, b) or _extra(b, a)
+    return shown or _other_operand(a, b) or _scaled(a, b) or _extra(a, b) or _extra(b, a)
 
 
 def _only_first(parting: Parting) -> int | None:
@@ -97,6 +97,27 @@ def _other_constant(a: Parting, b: Parting) -> Shown | None:
     if len(ours) != 1 or len(theirs) != 1 or ours == theirs or not _same_operands(a, b) or _steps(a) != _steps(b):
         return None
     return Shown("constant", f"{a.side.kind(x)} with {ours[0]:.9g} on {a.side.name}, {theirs[0]:.9g} on {b.side.name}")
+
+
+def _tap_behind(parting: Parting, number: int) -> str:
+    """The tap that passed on this value, if nothing has changed it since but its shape."""
+    side = parting.side
+    while side.kind(number) in PLAIN and len(side[number].operands) == 1:
+        (number,) = side[number].operands
+    return "" if side[number].lines or side[number].operands else side[number].name
+
+
+def _other_operand(a: Parting, b: Parting) -> Shown | None:
+    """The same operation is given another of the tensors that both sides have."""
+    if len(a.first) != 1 or len(b.first) != 1 or a.side.kind(x := a.first[0]) != b.side.kind(y := b.first[0]):
+        return None
+    ours, theirs = (
+        [_tap_behind(p, each) for each in p.operands(n) if not p.sharing.is_among(each, q.operands(m))]
+        for p, n, q, m in ((a, x, b, y), (b, y, a, x))
+    )
+    if len(ours) != 1 or len(theirs) != 1 or not (ours[0] and theirs[0]) or ours == theirs or _steps(a) != _steps(b):
+        return None
+    return Shown("operand", f"{a.side.kind(x)} takes {ours[0]} on {a.side.name}, {theirs[0]} on {b.side.name}")
 
 
 def _scaled(a: Parting, b: Parting) -> Shown | None:

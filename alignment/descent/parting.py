@@ -17,7 +17,7 @@ class Parting:
 
     def __init__(self, sharing: Sharing, *, backward: bool = False) -> None:
         self.sharing, self.side = sharing, sharing.ours
-        self.in_question = self._gradients() if backward else set(self.side.operations)
+        self.in_question = self._of_backward() if backward else set(self.side.operations)
         self._is_own = functools.cache(self._is_own_value)
         starts = [each for end in self.side.ends for each in (end, *self.chosen_from([end], whatever_it_is=True))]
         # The values that only this side has, in the order of execution.
@@ -25,14 +25,15 @@ class Parting:
         self.first = [each for each in self.own if not any(map(self._is_own, self._sources(each)))]
         self.first.sort(key=self.is_doubtful)
 
-    def _gradients(self) -> set[int]:
-        """The forward pass was right, so what it kept for the backward pass is not in question."""
-        found: set[int] = set()
-        for number, operation in self.side.operations.items():
-            if operation.scale or found.intersection(operation.operands):
+    def _of_backward(self) -> set[int]:
+        """The forward pass was right, so what it kept for the backward pass is not in question. Plain factors are."""
+        side, found = self.side, set(self.side.gradients)
+        for number, each in side.operations.items():
+            is_factor = not each.shape and not any(side[operand].shape for operand in each.operands)
+            is_computed = each.scale and (side.kind(number) not in MOVES or found.intersection(each.operands))
+            if is_factor or (is_computed and each.lines):
                 found.add(number)
-        factors = {number for number, operation in self.side.operations.items() if not operation.shape}
-        return found | factors if found else set(self.side.operations)
+        return found if side.gradients else set(side.operations)
 
     def _is_own_value(self, number: int) -> bool:
         side = self.side

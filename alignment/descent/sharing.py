@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -30,8 +31,19 @@ class Side:
     def kind(self, number: int) -> str:
         return kind_of(self[number].name)
 
+    @functools.cached_property
+    def gradients(self) -> set[int]:
+        """The values that come from a gradient. A backward pass may also compute its forward's values again."""
+        found: set[int] = set()
+        for number, each in self.operations.items():
+            is_root = not each.operands and math.prod(each.shape) == 1
+            starts = each.scale and (is_root or re.search(r"_grad\)|[_a-z][bB]ackward", each.name))
+            if (starts or found.intersection(each.operands)) and each.dtype.startswith(("float", "bfloat")):
+                found.add(number)
+        return found
+
     def _numbers(self, number: int) -> np.ndarray:
-        values, is_gradient = self[number].values, bool(self[number].scale)  # a loss's gradient may well be 2
+        values, is_gradient = self[number].values, number in self.gradients  # a loss's gradient may well be 2
         return np.empty(0) if values is None else numbers.telling(values, round_too=is_gradient)
 
     def forms(self, number: int) -> list[np.ndarray]:
@@ -101,10 +113,12 @@ class Sharing:
     def _drops_alike(self, number: int) -> bool:
         """All numbers of a masked tensor are in the unmasked one. The other side has to have them without the rest."""
         dropped, kept = self.ours.dropped(number), self.ours.numbers(number)
-        if not len(dropped) or self._thinning or self.ours[number].scale:
+        if not len(dropped) or self._thinning:
             return True
+        if number in self.ours.gradients:
+            dropped, kept = (each / (self.ours[number].scale or 1) for each in (dropped, kept))
         covered = np.zeros(len(kept), bool)
-        for theirs in map(self.theirs.numbers, self.theirs.operations):
+        for theirs in (form for each in self.theirs.operations for form in self.theirs.forms(each)):
             if np.count_nonzero(numbers.found_in(dropped, theirs, self.tolerance)) <= len(dropped) // 1000:
                 covered |= numbers.found_in(kept, theirs, self.tolerance)
         return bool(covered.all())

@@ -16,19 +16,10 @@ from alignment.descent.parting import Parting
 from alignment.descent.sharing import Side
 
 # Each library has its own way to turn a choice into indices, so these are unlike the other side's even when right.
-_BOOKKEEPING = (
-    "one_hot",
-    "nonzero",
-    "where",
-    "sort",
-    "argsort",
-    "scatter",
-    "gather",
-    "sum",
-    "cumsum",
-    "arange",
-    "topk",
-)
+_BOOKKEEPING = ("one_hot", "nonzero", "sort", "argsort", "scatter", "cumsum", "topk")
+_RANKING = ("topk", "sort", "argsort", "argmax")
+_SHIFTS = ("roll", "flip")  # no layout needs them
+_ARITHMETIC = ("add", "subtract", "slice", *_SHIFTS)  # where an offset would be
 
 
 class Scaling(NamedTuple):
@@ -38,20 +29,26 @@ class Scaling(NamedTuple):
 
 def likely(ours: Parting, theirs: Parting) -> list[int]:
     """The operations that the values point to, the most likely to be at fault first."""
-    side, scaled = ours.side, scaling(ours)
+    side = ours.side
     if not any(map(ours.sharing.is_shared, side.operations)):  # then the first operation means nothing
         return [*reversed(ours.own), *side.ends]
+    choosing, bookkeeping = _choosing(ours, theirs)
+    if not ours.own and (ranking := [n for n in ours.walk(side.ends, side.is_discrete) if side.kind(n) in _RANKING]):
+        return [ranking[-1], *choosing, *bookkeeping]  # another choice from the same scores
+    scaled, misplaced = scaling(ours), _misplaced(ours, theirs)
     factors = [*scaled.constants, *scaled.changes[:1]]
     leading = [each for each in ours.first if not ours.is_doubtful(each)] or factors or ours.first
-    misplaced, choosing = _misplaced(ours, theirs), _choosing(ours, theirs)
     best = leading[:1]
-    if not {side.kind(each) for each in best} <= set(map(theirs.side.kind, theirs.first)):
-        # The sides may only take their steps in another order, and the fault lie in the next one.
-        following = [each for number in best for each in ours.after(number)]
-        return [*best, *choosing[:1], *leading, *factors, *following[:1], *misplaced, *choosing[1:2]]
+    alike = [each for each in theirs.first if best and theirs.side.kind(each) == side.kind(best[0])]
+    if best and not alike:  # the sides may only take their steps in another order, and the fault lie in the next one
+        shifts = [each for each in misplaced[:1] if side.kind(each) in _SHIFTS]
+        later = [*ours.after(best[0])[:1], *misplaced[:1]]
+        return [*best, *shifts, *choosing[:1], *leading, *factors, *later, *bookkeeping[:1]]
     # Both do the same thing, so their operands differ: perhaps only in where the same numbers stand.
-    best = [*misplaced[:1], *best] if any(map(ours.sharing.partners, misplaced[:1])) else [*best, *misplaced[:1]]
-    return [*best, *choosing[:1], *leading, *factors, *misplaced[1:], *choosing[1:2]]
+    is_same = not best or any(side[best[0]].constants == theirs.side[each].constants for each in alike)
+    is_moved = is_same and any(map(ours.sharing.partners, misplaced[:1]))
+    best = [*misplaced[:1], *best] if is_moved else [*best, *misplaced[:1]]
+    return [*best, *choosing[:1], *leading, *factors, *bookkeeping[:1], *misplaced[1:], *choosing[1:2]]
 
 
 def first_nan(side: Side) -> list[int]:
@@ -104,7 +101,7 @@ def _misplaced(ours: Parting, theirs: Parting) -> list[int]:
 
     unlike = [each for each in ours.edge if not sharing.is_arranged_alike(each, theirs.edge)]
     moves = filter(is_move, ours.walk(unlike, lambda each: is_move(each) or carries_disorder(each)))
-    order = {"transpose": 1, "reshape": 2, "copy": 3, "cast": 3}
+    order = dict.fromkeys(_SHIFTS, -1) | {"transpose": 1, "reshape": 2, "copy": 3, "cast": 3}
     return sorted(moves, key=lambda n: (order.get(side.kind(n), 0), sharing.is_arranged_alike(n), -n))
 
 
@@ -116,8 +113,8 @@ def _used(parting: Parting) -> list[int]:
     return [each for each in sorted({*given, *side.ends}) if side.is_discrete(each)]
 
 
-def _choosing(ours: Parting, theirs: Parting) -> list[int]:
-    """The operations that make a mask or indices which the other side does not use. Those on tapped data go first."""
+def _choosing(ours: Parting, theirs: Parting) -> tuple[list[int], list[int]]:
+    """The operations that make a mask or indices which the other side does not use; the bookkeeping apart."""
     side, sharing, others = ours.side, ours.sharing, _used(theirs)
     used = [each for each in _used(ours) if not sharing.is_arranged_alike(each, others)]
     for each in used:  # it grows: a cast or reshape of a mask is that mask
@@ -129,9 +126,11 @@ def _choosing(ours: Parting, theirs: Parting) -> list[int]:
     def is_from_data(number: int) -> bool:
         return any(side[each].name and not side[each].lines for each in ours.walk([number], side.is_discrete))
 
-    made = [each for each in found if side[each].lines and side.kind(each) not in PLAIN]
+    def is_bookkeeping(number: int) -> bool:
+        return any(side.kind(each) in _BOOKKEEPING for each in ours.walk([number], side.is_discrete))
+
     near = set(ours.walk(ours.edge, lambda each: side.is_discrete(each) or side.moves(each)))
+    made = [each for each in found if side[each].lines and side.kind(each) not in PLAIN]
+    made.sort(key=lambda each: (not is_from_data(each), side.kind(each) not in _ARITHMETIC, each not in near))
     picked = [each for each in ours.chosen_from(used) if side[each].lines and not sharing.partners(each)]
-    return picked + sorted(
-        made, key=lambda each: (not is_from_data(each), side.kind(each) in _BOOKKEEPING, each not in near)
-    )
+    return [*picked, *(each for each in made if not is_bookkeeping(each))], list(filter(is_bookkeeping, made))

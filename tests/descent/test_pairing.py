@@ -102,6 +102,11 @@ def test_a_factor_is_followed_to_where_it_matters(compare):
     assert (finding.cause, rank(finding)) == ("the input of softmax on right is 2 times that on left", 1)
 
 
+def test_the_wrong_tensor_as_a_residual(compare):
+    finding = compare(lambda ops, x, w: ops.add(mlp(ops, x, w), x), lambda ops, x, w: ops.add(mlp(ops, x, w), w))
+    assert (finding.cause_kind, finding.cause) == ("operand", "add takes input 0 on left, input 1 on right")
+
+
 def test_a_cast_on_one_side(compare):
     def narrowed(ops, x, w):
         rounded = ops.cast(w, "float16")  # here

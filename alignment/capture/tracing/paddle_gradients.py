@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import paddle
@@ -75,9 +75,8 @@ class Gradients:
         if operands and use.custom:
             later = list(enumerate(self._tracer.graph.operations))[max(operands) + 1 :]
             operands += [number for number, each in later if each.shape == shape and each.operands][-1:]
-        factors = self._tracer.graph.operands((), use.call.constants)
         name = f"{use.call.name.strip('_')}_backward"
-        return Operation(name, use.call.lines, (*operands, *factors), use.call.constants) if operands else None
+        return replace(use.call, name=name, operands=(*operands, *use.call.operands)) if operands else None
 
     def accumulated(self) -> None:
         """After a backward pass, in which the engine has added each parameter's gradient to the earlier ones."""
