@@ -38,6 +38,9 @@ def test_a_fault_in_one_is_located_and_explained(run):
     [finding] = done.json["findings"]
     assert (done.status, finding["cause_kind"], finding["isolated"]) == (1, "rotary", True)
     assert finding["name"].endswith(".attention")
+    places = finding["source"]["paddle"]
+    assert {Path(place["file"]).name for place in places} == {"train_paddle.py"} and "cos" in places[0]["code"]
+    assert Path(finding["source"]["torch"][0]["file"]).name == "train_torch.py"
 
 
 @pytest.mark.parametrize("framework", ["torch", "paddle"])

@@ -99,3 +99,8 @@ def compare():
         return finding
 
     return run
+
+
+@pytest.fixture
+def matrices():
+    return np.random.default_rng(0).standard_normal((2, 24, 24))

@@ -150,18 +150,16 @@ def test_a_nan_leads_to_the_operation_that_made_it(compare):
     assert rank(compare(mlp, unguarded)) == 1
 
 
-def test_large_results_are_thinned_alike_on_both_sides(compare, monkeypatch, trace_of):
+def test_large_results_are_thinned_alike_on_both_sides(compare, monkeypatch, trace_of, matrices):
     monkeypatch.setattr(graph, "MOST_VALUES", 200)
-    assert all(
-        each.values.size <= 200 for each in trace_of(mlp, *np.random.default_rng(0).random((2, 24, 24))).operations
-    )
+    assert all(each.values.size <= 200 for each in trace_of(mlp, *matrices).operations)
     finding = compare(mlp, mlp_with_gelu)
     assert (rank(finding, "left"), rank(finding)) == (1, 1)
 
 
-def test_the_oldest_values_make_room(monkeypatch, trace_of):
+def test_the_oldest_values_make_room(monkeypatch, trace_of, matrices):
     monkeypatch.setattr(graph, "_MOST_BYTES", 2 * 24 * 24 * 8)
-    operations = trace_of(mlp, *np.random.default_rng(0).random((2, 24, 24))).operations
+    operations = trace_of(mlp, *matrices).operations
     assert [each.values is not None for each in operations] == [False] * 3 + [True] * 2
 
 
@@ -180,12 +178,12 @@ def test_unequal_bits_from_a_kernel_and_from_the_code_are_told_apart(compare):
     assert (code.bits.kind, code.cause_kind, rank(code)) == ("code", "rounding", 1)
 
 
-def test_a_trace_keeps_only_what_its_ends_need_and_a_damaged_one_is_refused(trace_of, tmp_path):
+def test_a_trace_keeps_only_what_its_ends_need_and_a_damaged_one_is_refused(trace_of, matrices, tmp_path):
     def with_a_dead_end(ops, x, w):
         ops.relu(x)
         return mlp(ops, x, w)
 
-    trace = trace_of(with_a_dead_end, *np.random.default_rng(0).random((2, 24, 24)) - 0.5)
+    trace = trace_of(with_a_dead_end, *matrices)
     for number in (0, 1):
         write_trace(tmp_path, number, trace)
     read = read_trace(tmp_path)

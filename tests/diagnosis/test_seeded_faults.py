@@ -1,5 +1,8 @@
 """Faults seeded on the real stacks: one run names them all. benchmarks/faults has the full table."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 pytestmark = pytest.mark.stack
@@ -23,6 +26,7 @@ INDEPENDENT = (
     "mtp_divisor",
     "coupled_decay",
 )
+WITHOUT_A_LINE = ("router_bias_in_bf16", "weights_not_normalised")
 PARALLEL = ("norm_gradient_unsummed", "latent_gradients_unsummed")
 
 
@@ -61,6 +65,20 @@ def test_each_fault_is_located_and_explained(benchmark, many, name):
     assert len(_findings(benchmark, many, name)) == 1
 
 
+@pytest.mark.parametrize("name", [name for name in INDEPENDENT if name not in WITHOUT_A_LINE])
+def test_each_faults_line_is_among_the_first_three_places(benchmark, many, name):
+    catalogue, scoring = benchmark
+    assert scoring.rank_of_line(catalogue.BY_NAME[name], many["findings"])
+
+
+def test_every_finding_has_its_class_and_no_place_is_in_a_framework_or_the_capture(many):
+    for finding in many["findings"]:
+        assert all(Path(finding["classes"][side]["file"]).is_file() for side in ("torch", "paddle"))
+        for place in (place for places in finding["source"].values() for place in places):
+            assert not re.search(r"site-packages/(torch|paddle)/|alignment/(capture|worker)/", place["file"])
+            assert place["code"].startswith(Path(place["file"]).read_text().split("\n")[place["line"] - 1].strip())
+
+
 def test_nothing_downstream_is_called_a_fault(many):
     assert len(many["findings"]) == len(INDEPENDENT)
 
@@ -79,3 +97,5 @@ def test_fused_cross_entropy_is_called_a_narrower_dtype(benchmark, parallel):
         ("loss", ["torch"]),
         ("mtp_loss", ["torch"]),
     ]
+    place = findings[0]["source"]["torch"][0]  # in a custom backward
+    assert Path(place["file"]).name == "fused_cross_entropy.py" and "bfloat16" in place["code"]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from alignment.report.markdown import code, text
-from alignment.result import Check, GateState, Side, Source
+from alignment.result import Check, Excerpt, GateState, ModuleClass, Place, Side, Source
 
 ODD = "=1+1</script><script>x()</script><!-- \"' <img src=x> [link](x) **bold** `tick` a|b\n# title ``` &amp;"
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -23,6 +23,10 @@ def odd_result(make_result):
         result.error = result.error and ODD
         for finding in result.findings:
             finding.cause = finding.tensor = finding.kind = finding.heat_map.rows = finding.native[ODD] = ODD
+            finding.source = {ODD: [place := Place(file=ODD, line=2, op=ODD, code=ODD)]}
+            finding.last_shared, finding.source_note = {ODD: place}, ODD
+            finding.excerpts = {ODD: [Excerpt(file=ODD, first_line=1, lines=[ODD, ODD])]}
+            finding.classes = {ODD: ModuleClass(name=ODD, file=ODD, line=1)}
         return result
 
     return make

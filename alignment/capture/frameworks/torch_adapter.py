@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from alignment.capture import current
 from alignment.capture.adapter import Call, Transform
 from alignment.capture.copies import leave_taps_behind, marked
 from alignment.capture.device_digest import Digest, Integers, mixed_digest
@@ -44,6 +45,8 @@ class _Cut(torch.autograd.Function):
         # They do not add up if isolation changed the gradient, or if a use bypasses the module's main output.
         if not 0 < len(shares) <= ctx.edges or not torch.equal(functools.reduce(torch.add, shares), passed):
             shares = [passed]
+        elif (session := current.session()) and session.recorder.tracer:
+            session.recorder.tracer.pass_on_parts(shares)
         return None, None, *shares, *[None] * (ctx.edges - len(shares))
 
 

@@ -68,7 +68,8 @@ class Gradients:
             elif len(shares) == 1:
                 flow.arrived.append(graph.add(shares[0], seen))
             else:
-                flow.arrived.append(graph.add(Operation("add", operands=tuple(map(graph.add, shares))), seen))
+                unseen = (graph.add(replace(each, shape=seen.raw.shape, dtype=seen.dtype)) for each in shares)
+                flow.arrived.append(graph.add(Operation("add", shares[0].lines, tuple(unseen)), seen))
 
     def _share(self, use: _Use, shape: tuple[int, ...]) -> Operation | None:
         operands = [number for result in use.results for number in result.arrived]

@@ -63,9 +63,10 @@ class _Mode(TorchDispatchMode):
         if not (tracer.wants_backward and tracer.is_near()):
             return None
         at = bisect.bisect_left(self._nodes, node._sequence_nr())
-        if at == len(self._nodes) or node.name() == "_CutBackward":  # a parameter's, or a tap's
-            return calling_lines()
-        return None if (made := self._makers[at]) is None else (*calling_lines(), *made)
+        made = self._makers[at] if at < len(self._nodes) else ()  # or it is a parameter's
+        if node.name() == "_CutBackward":  # after a tap's node, the engine adds up a tensor's gradients
+            return made or ()
+        return None if made is None else (*calling_lines(), *made)
 
 
 def _traced(graph: Graph, call: Operation, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -112,6 +112,12 @@ class Tracer:
                 graph.pass_on(passed, f"{key.name} ({key.kind})")
         return passed
 
+    def pass_on_parts(self, gradients: Sequence[Any]) -> None:
+        """A tap may hand on the terms of the gradient that it was shown, in place of their sum."""
+        for gradient in gradients if self.is_on else ():
+            with self.recording() as graph:
+                graph.pass_on(gradient, "one use of a module's input (input_grad)")
+
     def _backward_through(self, tap: Key) -> Iterator[Key]:
         """The wanted gradients whose module has this tensor in its forward pass."""
         for key, origin in self._origins.items() if tap.kind in ("input", "output") else ():
