@@ -22,6 +22,7 @@ from alignment.case.model_source import (
 from alignment.case.schema import Case, Side
 from alignment.case.selection import selection_of
 from alignment.errors import AlignError
+from alignment.recipes.datasets import require_files
 from alignment.reference.architecture import FAMILIES, Architecture
 from alignment.spec.backends import BACKENDS
 from alignment.spec.capture import Selection
@@ -117,6 +118,7 @@ def _plan_side(loaded: LoadedCase, name: str, source: ModelSource | None, multip
     side = case.sides[name]
     files = None
     if own := loaded.recipes.get(name):
+        require_files(own.recipe)
         if not (own.model or source):
             raise AlignError(f"{own.recipe.path}: names no model, and the case has none")
         if not source or (own.model and Path(own.model).is_dir()):

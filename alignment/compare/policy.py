@@ -62,6 +62,7 @@ class KnownDivergence(Strict):
     name: str
     phase: Phase | None = None  # None: the phase in which the module's difference starts
     cause: Text | None = None
+    text: Text | None = None  # a part of the cause's sentence
     bound: PositiveFloat | None = None
     reason: Text
 
@@ -75,6 +76,8 @@ class KnownDivergence(Strict):
         """Why this entry does not cover a finding that it names."""
         if self.cause and part.cause_kind != self.cause:
             return f"its cause is `{part.cause_kind}`, and the entry says `{self.cause}`"
+        if self.text and self.text not in part.cause:
+            return f"its cause does not say `{self.text}`"
         if self.bound and not (size := largest_error(part.rows)) <= self.bound:
             return f"its error is {size:.1e}, and the entry's bound is {self.bound:g}"
         return None

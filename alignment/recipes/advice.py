@@ -23,6 +23,7 @@ _KEYS: dict[str, dict[Stack, str]] = {
         ("clip", "max_grad_norm", "clip_grad"),
         ("learning_rate", "learning_rate", "lr"),
         ("min_lr", "min_lr", "min_lr"),
+        ("warmup_steps", "warmup_steps", "lr_warmup_iters"),
         ("steps", "max_steps", "train_iters"),
         ("decay_steps", "decay_steps", "lr_decay_iters"),
         ("max_length", "max_seq_len", "max_length"),
@@ -57,9 +58,18 @@ _BUILT_IN: dict[str, dict[Stack, dict[str, Any]]] = {
         "swift": {"dataset_shuffle": False, "train_dataloader_shuffle": False},
         "paddle": {"random_shuffle": False, "dataloader_shuffle": False},
     },
-    "template": {"swift": {"template": None}, "paddle": {"template": None}},
-    "masking": {"swift": {"template": None}, "paddle": {"template": None}},
     "truncation": {"swift": {"truncation_strategy": None}, "paddle": {"truncation_strategy": None}},
+}
+# The keys that shape a row. Those that a recipe sets are named before its template.
+_OF_ROWS: dict[Stack, dict[str, str]] = {
+    "swift": {
+        "template": "system response_prefix use_chat_template template_backend add_non_thinking_prefix enable_thinking",
+        "masking": "loss_scale use_chat_template template_backend response_prefix",
+    },
+    "paddle": {
+        "template": "use_template template_backend enable_thinking custom_register_path",
+        "masking": "use_template template_backend split_multi_turn encode_one_turn mask_history_eos",
+    },
 }
 # These change no logic by themselves. What they do change, the run shows.
 _HARMLESS = {"seed", "padding_free", "deterministic_mode", "use_accuracy_compatible"}
@@ -84,7 +94,7 @@ def advise(
         related = [each for each in differences if _shows(finding, each)]
         if related and finding.cause_kind != "order":
             finding.recipe = _keys(related[0], recipes)
-        else:
+        elif not finding.recipe:
             finding.recipe = _built_in(finding.cause_kind, recipes)
         shown.update(each.name for each in related[:1])
     for each in differences:
@@ -111,8 +121,12 @@ def _keys(difference: Difference, recipes: Mapping[str, Recipe]) -> dict[str, Re
         if (own := difference.values.get(recipe.stack)) and own.source:
             others = [each.value for who, each in difference.values.items() if who != recipe.stack]
             if key := _KEYS.get(difference.name, {}).get(recipe.stack):
-                default = key.rpartition(".")[2] not in recipe.given
-                keys[side] = RecipeKey(key=key, value=own.value, default=default, aligned=others[0])
+                bare = key.rpartition(".")[2]
+                is_own = bare in re.findall(r"\w+", own.source)
+                is_possible = not difference.name.endswith("_steps") or isinstance(others[0], int)
+                keys[side] = RecipeKey(key=key if is_own else f"{key} (now from {own.source})", value=own.value)
+                keys[side].default = is_own and bare not in recipe.given
+                keys[side].aligned = others[0] if is_possible else None
             elif plain := re.fullmatch(r"(default )?([\w.]+)", own.source):
                 value = recipe.given.get(plain[2], recipe.defaults.get(plain[2], own.value))
                 keys[side] = RecipeKey(key=plain[2], value=value, default=bool(plain[1]))
@@ -127,6 +141,8 @@ def _built_in(kind: str, recipes: Mapping[str, Recipe]) -> dict[str, RecipeKey]:
         return {}
     for side, recipe in recipes.items():
         wanted = _BUILT_IN.get(kind, {}).get(recipe.stack, {})
+        if shaping := _OF_ROWS[recipe.stack].get(kind):
+            wanted = dict.fromkeys([*(key for key in shaping.split() if key in recipe.given), "template"])
         now = {key: recipe.given.get(key, recipe.defaults.get(key)) for key in wanted}
         if unmet := [key for key, value in wanted.items() if value is None or str(now[key]) != str(value)]:
             first = unmet[0]

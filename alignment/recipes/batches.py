@@ -1,23 +1,26 @@
-"""Comparing the batches that two recipes give. Each kind of difference is shown as text, where it first occurs."""
+"""Comparing the batches that two recipes give. Each distinct difference is shown as text, where it first occurs."""
 
 from __future__ import annotations
 
+import difflib
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from alignment.recipes.samples import pair_rows
 from alignment.result import Finding
 from alignment.spec.drawn import Row
 from alignment.spec.job import IGNORED_LABEL
 
 NAME = "data"
-MARK = ">>"
 
 _BEFORE, _AFTER = 48, 32  # characters that are shown around the place
-_GRAM = 5
-_ALIKE = 0.6  # the share of the shorter row's own text that two renderings of one sample have in common
+_MOST_OF_A_KIND = 8
+_SHORTEST_MATCH = 4  # tokens. Fewer that agree between two edits do so by chance
+_KEPT_AT_AN_END = 8  # tokens that a library may keep where it cuts a row
 
 
 @dataclass(frozen=True)
@@ -34,146 +37,175 @@ class _Found(NamedTuple):
     row: int  # the reference's
     cause: str
     texts: tuple[str, str]
+    what: tuple[object, ...] = ()  # equal for the same difference in another row
+
+
+class _Sample(NamedTuple):
+    """The same sample on both sides."""
+
+    number: int
+    ours: Row
+    theirs: Row
+    equal: list[difflib.Match]  # the runs of equal tokens; the last is empty, and marks both ends
 
 
 def compare_batches(a: SideRows, b: SideRows, rows_a_microbatch: int, microbatches: int) -> list[Finding]:
     partners = pair_rows(a.rows, b.rows)
-    found = list(_order(a, b, partners))
-    for ours, theirs in partners.items():
-        found += _rows(ours, a, b, a.rows[ours], b.rows[theirs])
-    if not found:  # rows of other lengths are padded differently as a matter of course
-        found += _padding(a, b)
-    findings: dict[str, Finding] = {}
-    for kind, row, cause, texts in sorted(found, key=lambda each: each.row):
-        step, micro = divmod(row // rows_a_microbatch, microbatches)
-        where = f"microbatch {micro}, row {row % rows_a_microbatch}"
-        finding = Finding(step=step + 1, phase="load", name=NAME, cause=f"{where}: {cause}", cause_kind=kind)
-        finding.micro, finding.text = micro, dict(zip((a.side, b.side), texts, strict=True))
-        findings.setdefault(kind, finding)
-    return list(findings.values())
+    samples = [_Sample(i, a.rows[i], b.rows[j], _equal_runs(a.rows[i], b.rows[j])) for i, j in partners.items()]
+    found = [*_order(a, b, partners), *_edits(a, b, samples), *_masks(a, b, samples)]
+    found += [*(each for sample in samples for each in _values(a, b, sample)), *_padding(a, b, rows_a_microbatch)]
+    distinct: dict[object, _Found] = {}
+    for each in sorted(found, key=lambda each: each.row):
+        distinct.setdefault((each.kind, each.what), each)
+    findings, seen, totals = [], Counter[str](), Counter(each.kind for each in distinct.values())
+    for kind, row, cause, texts, _ in distinct.values():
+        seen[kind] += 1
+        if seen[kind] <= _MOST_OF_A_KIND:
+            step, micro = divmod(row // rows_a_microbatch, microbatches)
+            finding = Finding(step=step + 1, micro=micro, phase="load", name=NAME, cause="", cause_kind=kind)
+            finding.cause = f"microbatch {micro}, row {row % rows_a_microbatch}: {cause}"
+            if seen[kind] == _MOST_OF_A_KIND < totals[kind]:
+                finding.cause += f"; and {totals[kind] - seen[kind]:,} more of this kind"
+            finding.text = dict(zip((a.side, b.side), texts, strict=True))
+            findings.append(finding)
+    return findings
 
 
-def pair_rows(ours: Sequence[Row], theirs: Sequence[Row]) -> dict[int, int]:
-    """Which of their rows shows the same sample as each of ours, whatever the two templates wrap it in."""
-    if [row.tokens for row in ours] == [row.tokens for row in theirs]:
-        return {number: number for number in range(len(ours))}
-    own, other = _own_text(ours), _own_text(theirs)
-
-    def likeness(i: int, j: int) -> float:
-        if ours[i].tokens == theirs[j].tokens:
-            return 2.0
-        return len(own[i] & other[j]) / smaller if (smaller := min(len(own[i]), len(other[j]))) else float(i == j)
-
-    in_place = {i: i for i in range(min(len(ours), len(theirs))) if likeness(i, i) == 2}
-    free = [j for j in range(len(theirs)) if j not in in_place]
-    pairs = ((likeness(i, j), i, j) for i in range(len(ours)) if i not in in_place for j in free)
-    partners, taken = in_place, set(in_place)
-    for _, i, j in sorted((each for each in pairs if each[0] >= _ALIKE), key=lambda e: (-e[0], abs(e[1] - e[2]))):
-        if i not in partners and j not in taken:
-            partners[i] = j
-            taken.add(j)
-    # Two rows in the same place that are both left over may be one short sample, which is mostly template.
-    for i in range(min(len(ours), len(theirs))):
-        if i not in partners and i not in taken and len(own[i]) + len(other[i]) < 4 * _GRAM:
-            partners[i] = i
-    return dict(sorted(partners.items()))
+def _equal_runs(ours: Row, theirs: Row) -> list[difflib.Match]:
+    a, b = ours.tokens, theirs.tokens
+    start = _common_length(a, b)
+    end = _common_length(a[start:][::-1], b[start:][::-1])
+    middle = difflib.SequenceMatcher(None, a[start : len(a) - end], b[start : len(b) - end], autojunk=False)
+    inner = [(x + start, y + start, size) for x, y, size in middle.get_matching_blocks() if size >= _SHORTEST_MATCH]
+    runs = [(0, 0, start), *inner, (len(a) - end, len(b) - end, end)]
+    return [*(difflib.Match(*run) for run in runs if run[2]), difflib.Match(len(a), len(b), 0)]
 
 
-def _own_text(rows: Sequence[Row]) -> list[set[str]]:
-    """Each row's runs of characters, without those that most rows have, which are the template's."""
-    texts = ["".join(row.texts) for row in rows]
-    grams = {text: {text[start : start + _GRAM] for start in range(len(text) - _GRAM + 1)} for text in texts}
-    counts = Counter(gram for each in grams.values() for gram in each)
-    return [{gram for gram in grams[text] if counts[gram] <= max(1, len(grams) / 2)} for text in texts]
+def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def _order(a: SideRows, b: SideRows, partners: dict[int, int]) -> Iterator[_Found]:
     row = next((i for i in range(min(len(a.rows), len(b.rows))) if partners.get(i) != i), None)
     if row is None:
         return
-    start = _first_unequal(a.rows[row].tokens, b.rows[row].tokens) or 0
+    start = _common_length(a.rows[row].tokens, b.rows[row].tokens)
     texts = _excerpt(a.rows[row], start), _excerpt(b.rows[row], start)
+    alone = len(a.rows) - len(partners)
+    rest = f"; {alone} of {len(a.rows)} rows were on one side only, and so were not compared" if alone else ""
     for keeper, dropper, seen in ((a, b, partners.keys()), (b, a, set(partners.values()))):
         size, limit = len(keeper.rows[row].tokens), dropper.max_length
         if row not in seen and limit and (size > limit or size == limit == keeper.max_length):
             cause = (
                 f"{keeper.side} trains on a sample of {size} tokens, and {dropper.side}, limited to {limit}, drops it"
             )
-            yield _Found("truncation", row, cause, texts)
+            yield _Found("truncation", row, cause + rest, texts, ("dropped",))
             return
-    later = f"; {b.side} has this one as its row {partners[row]} of the run" if row in partners else ""
-    yield _Found("order", row, f"the sides train on different samples here{later}", texts)
+    yield _Found("order", row, f"the sides train on different samples here{rest}", texts)
 
 
-def _rows(number: int, a: SideRows, b: SideRows, ours: Row, theirs: Row) -> Iterator[_Found]:
-    """The same sample on both sides."""
-    at = _first_unequal(ours.tokens, theirs.tokens)
-    if at is not None:
-        kind, cause = _tokens(a, b, ours, theirs, at)
-        yield _Found(kind, number, cause, (_excerpt(ours, at), _excerpt(theirs, at)))
-    shared = len(ours.tokens) if at is None else max(at - 1, 0)  # a label is the next token, so it differs one sooner
-    if (at := _first_unequal(ours.labels[:shared], theirs.labels[:shared])) is not None:
-        labels = ours.labels[at], theirs.labels[at]
-        if IGNORED_LABEL in labels:
-            learns, ignores = (a, b) if labels[1] == IGNORED_LABEL else (b, a)
-            cause = f"token {at + 1} counts in the loss on {learns.side}, and is masked on {ignores.side}"
+def _edits(a: SideRows, b: SideRows, samples: Sequence[_Sample]) -> Iterator[_Found]:
+    """Each stretch of tokens that the sides do not share."""
+    for number, ours, theirs, equal in samples:
+        i = j = 0
+        for run in equal:
+            x, y = "".join(ours.texts[i : run.a]), "".join(theirs.texts[j : run.b])
+            texts = _excerpt(ours, i), _excerpt(theirs, j)
+            spans = (a, ours, i, run.a, run.b - j), (b, theirs, j, run.b, run.a - i)
+            if (i, j) == (run.a, run.b):
+                pass
+            elif x == y:
+                ids = f"{ours.tokens[i : run.a][:3]} on {a.side}, and {theirs.tokens[j : run.b][:3]} on {b.side}"
+                yield _Found("tokenizer", number, f"the same text becomes other tokens from token {i}: {ids}", texts)
+            elif any(_is_cut(*span) for span in spans):
+                sizes = f"{len(ours.tokens)} tokens on {a.side}, and {len(theirs.tokens)} on {b.side}"
+                yield _Found("truncation", number, f"the sample is cut from token {i}; it has {sizes}", texts)
+            else:
+                has = f"{_short(x)} on {a.side}, and {_short(y)} on {b.side}"
+                yield _Found("template", number, f"the templates differ at token {i}: {has}", texts, (x, y))
+            i, j = run.a + run.size, run.b + run.size
+
+
+def _is_cut(side: SideRows, row: Row, start: int, end: int, others: int) -> bool:
+    """Whether a row of the greatest length lacks, at one of its ends, tokens that the other side has."""
+    at_an_end = start <= _KEPT_AT_AN_END or len(row.tokens) - end <= _KEPT_AT_AN_END
+    return len(row.tokens) == side.max_length and at_an_end and others > end - start
+
+
+def _masks(a: SideRows, b: SideRows, samples: Sequence[_Sample]) -> Iterator[_Found]:
+    """Each stretch of shared tokens that only one side trains on."""
+    found = []
+    for number, ours, theirs, equal in samples:
+        for run in equal:
+            places = [(run.a + k, run.b + k) for k in range(run.size) if run.a + k and run.b + k]
+            flags = [(_is_trained(ours, i), _is_trained(theirs, j), i, j) for i, j in places]
+            for (own, other), group in itertools.groupby(flags, key=lambda each: each[:2]):
+                if own != other:
+                    stretch = list(group)
+                    (_, _, i, j), text = stretch[0], "".join(ours.texts[each[2]] for each in stretch)
+                    learns, ignores = (a, b) if own else (b, a)
+                    cause = (
+                        f"from token {i}, {_short(text)} is in the loss on {learns.side}, and masked on {ignores.side}"
+                    )
+                    found.append(
+                        _Found("masking", number, cause, (_trained(ours, i), _trained(theirs, j)), (own, text))
+                    )
+    # A stretch that recurs is a part of the template. The others are the samples' own words, and count as one.
+    counts = Counter(each.what for each in found)
+    yield from (each if counts[each.what] > 1 else each._replace(what=each.what[:1]) for each in found)
+
+
+def _values(a: SideRows, b: SideRows, sample: _Sample) -> Iterator[_Found]:
+    """The labels and positions of shared tokens."""
+    number, ours, theirs, equal = sample
+    for run in equal:
+        for i, j in zip(range(run.a, run.a + run.size), itertools.count(run.b), strict=False):
+            x, y = ours.labels[i], theirs.labels[j]
+            both_end = (i + 1, j + 1) == (len(ours.tokens), len(theirs.tokens))
+            if x != y and (both_end or (i + 1 < run.a + run.size and IGNORED_LABEL not in (x, y))):
+                cause = f"the label of token {i} is {x} on {a.side}, and {y} on {b.side}"
+                yield _Found("masking", number, cause, (_excerpt(ours, i), _excerpt(theirs, j)), ("label",))
+                return
+            if ours.positions[i] - i != theirs.positions[j] - j:
+                cause = f"token {i} has position {ours.positions[i]} on {a.side}, and {theirs.positions[j]} on {b.side}"
+                yield _Found("positions", number, cause, (_excerpt(ours, i), _excerpt(theirs, j)))
+                return
+
+
+def _padding(a: SideRows, b: SideRows, size: int) -> Iterator[_Found]:
+    """What each side adds to the longest row of a microbatch, and which token it pads with."""
+    for start in range(0, min(len(a.rows), len(b.rows)), size):
+        groups = a.rows[start : start + size], b.rows[start : start + size]
+        added = [min(len(row.padding) for row in rows) for rows in groups]
+        tokens = [{token for row in rows for token in row.padding} for rows in groups]
+        if added[0] != added[1]:
+            cause = f"the longest row gets {added[0]} padding tokens on {a.side}, and {added[1]} on {b.side}"
+        elif all(tokens) and tokens[0] != tokens[1]:
+            cause = f"the padding token is {sorted(tokens[0])} on {a.side}, and {sorted(tokens[1])} on {b.side}"
         else:
-            cause = f"the label of token {at} is {labels[0]} on {a.side}, and {labels[1]} on {b.side}"
-        yield _Found("masking", number, cause, (_trained(ours, at + 1), _trained(theirs, at + 1)))
-    if (at := _first_unequal(ours.positions[:shared], theirs.positions[:shared])) is not None:
-        cause = f"token {at} has position {ours.positions[at]} on {a.side}, and {theirs.positions[at]} on {b.side}"
-        yield _Found("positions", number, cause, (_excerpt(ours, at), _excerpt(theirs, at)))
+            continue
+        ours, theirs = (
+            f"{_excerpt(rows[0], len(rows[0].tokens))}, then {len(rows[0].padding)} of padding" for rows in groups
+        )
+        yield _Found("padding", start, cause, (ours, theirs), (added[0] != added[1],))
 
 
-def _tokens(a: SideRows, b: SideRows, ours: Row, theirs: Row, at: int) -> tuple[str, str]:
-    sizes = f"{len(ours.tokens)} tokens on {a.side}, and {len(theirs.tokens)} on {b.side}"
-    if "".join(ours.texts) == "".join(theirs.texts):
-        ids = f"{ours.tokens[at : at + 3]} on {a.side}, and {theirs.tokens[at : at + 3]} on {b.side}"
-        return "tokenizer", f"the same text becomes other tokens from token {at}: {ids}"
-    for side, row, whole in ((a, ours, theirs), (b, theirs, ours)):
-        if len(row.tokens) == side.max_length and _is_cut_from(row.tokens, whole.tokens, at):
-            return "truncation", f"the sample is cut differently from token {at}; it has {sizes}"
-    return "template", f"the chat templates give different text from token {at}; the row has {sizes}"
-
-
-def _is_cut_from(cut: list[int], whole: list[int], at: int) -> bool:
-    """Whether the rows agree again after a gap, or one simply ends. Either may keep a few tokens at its ends."""
-    head, tail = cut[at : at + 8], whole[at : at + 8]
-    return len(cut) - at <= 8 or _holds(whole[at:], head) or _holds(cut[at:], tail)
-
-
-def _holds(tokens: list[int], part: list[int]) -> bool:
-    return any(tokens[start : start + len(part)] == part for start in range(len(tokens) - len(part) + 1))
-
-
-def _padding(a: SideRows, b: SideRows) -> Iterator[_Found]:
-    for number, (ours, theirs) in enumerate(zip(a.rows, b.rows, strict=False)):
-        if ours.padding != theirs.padding:
-            first, second = (
-                f"{_excerpt(row, len(row.tokens))} and {len(row.padding)} x {row.padding[:1]}" for row in (ours, theirs)
-            )
-            what = "to other lengths" if len(ours.padding) != len(theirs.padding) else "with other tokens"
-            yield _Found(
-                "padding", number, f"the rows are padded {what}, from token {len(ours.tokens)}", (first, second)
-            )
-
-
-def _first_unequal(ours: Sequence[int], theirs: Sequence[int]) -> int | None:
-    unequal = (at for at, (x, y) in enumerate(zip(ours, theirs, strict=False)) if x != y)
-    return next(unequal, None if len(ours) == len(theirs) else min(len(ours), len(theirs)))
+def _is_trained(row: Row, at: int) -> bool:
+    return row.labels[at - 1] != IGNORED_LABEL
 
 
 def _excerpt(row: Row, at: int) -> str:
-    while 0 < at <= len(row.texts) and not row.texts[at - 1]:  # inside a character that takes several tokens
-        at -= 1
     before, after = "".join(row.texts[:at]), "".join(row.texts[at:])
     left = "..." * (len(before) > _BEFORE) + _quoted(before[-_BEFORE:])
-    right = _quoted(after[:_AFTER]) + "..." * (len(after) > _AFTER) if at < len(row.tokens) else "(the row ends)"
-    return f"{left} {MARK} {right}"
+    return f"{left} >> {_short(after) if at < len(row.tokens) else '(the row ends)'}"
 
 
 def _trained(row: Row, at: int) -> str:
-    return f"{_excerpt(row, at)} ({'masked' if row.labels[at - 1] == IGNORED_LABEL else 'in the loss'})"
+    return f"{_excerpt(row, at)} ({'in the loss' if _is_trained(row, at) else 'masked'})"
+
+
+def _short(text: str) -> str:
+    return _quoted(text[:_AFTER]) + "..." * (len(text) > _AFTER) if text else "nothing"
 
 
 def _quoted(text: str) -> str:

@@ -76,7 +76,7 @@ class Recipe:
         """Without a `stack`, its keys tell. `options` override them, and relative paths are sought in `folders`."""
         self.path, self.raw = path, anchored(_overridden(read_yaml_mapping(path), options, path), folders)
         self.stack = stack = stack or stack_of(self.raw, path)
-        self.given = dict(self.raw)
+        self.given, self._options, self._folders = dict(self.raw), options, folders
         self.defaults = _FORK_DEFAULTS | defaults()[stack] | defaults()[f"{stack}_model"]
         self.read: set[str] = set()
         self.unused: set[str] = set()  # keys that have no effect, given the others
@@ -86,6 +86,9 @@ class Recipe:
         self._spelling = self._merge_extra() if stack == "swift" else {}
         if stack == "swift" and isinstance(self.given.get("ENV"), dict):
             self.given |= {f"ENV.{name}": value for name, value in self.given.pop("ENV").items()}
+
+    def with_keys(self, options: Mapping[str, Any]) -> Recipe:
+        return Recipe(self.path, self.stack, {**self._options, **options}, self._folders)
 
     def _check_vocabulary(self) -> None:
         other: Stack = "swift" if self.stack == "paddle" else "paddle"

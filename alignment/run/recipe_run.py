@@ -11,10 +11,10 @@ from alignment.compare.policy import KnownDivergence, Policy
 from alignment.drivers.recipes.copy import OVERRULED
 from alignment.dump.model import Dump
 from alignment.folders.directory import INPUTS
-from alignment.recipes import advice, batches
+from alignment.recipes import advice, batches, datasets
 from alignment.recipes.check import compare_recipes
 from alignment.recipes.effects import EFFECTS
-from alignment.recipes.recipe import Value
+from alignment.recipes.recipe import Recipe, Value
 from alignment.recipes.report import Difference
 from alignment.report.wording import count
 from alignment.result import Change, Finding
@@ -27,6 +27,7 @@ _GAPS = {
     "fp8": "{side}'s fp8 was turned off",
     "fp8_format": "{side}'s fp8 was turned off",
 }
+_IN_STEPS = {"warmup_steps", "decay_steps"}
 
 
 class RecipeRun:
@@ -54,6 +55,9 @@ class RecipeRun:
             limits = [side.settings["max_length"].value for side in self._sides.values()]
             first, second = map(batches.SideRows, names, (each.rows for each in drawn), limits)
             self._data = batches.compare_batches(first, second, train.micro_batch_size, train.microbatches)
+            in_files, unread = datasets.compare_files(self._recipes, 0 if self._data else len(first.rows))
+            self._data += in_files
+            self.untested += unread
             self._compare_lengths([each.steps for each in drawn])
         if self._data or len(names) == 1:
             self.notes.append(f"both sides trained on {names[0]}'s batches, so that the data hides no other difference")
@@ -62,12 +66,11 @@ class RecipeRun:
             self.notes.append(f"the first {rows} have the same tokens, labels and padding on both sides")
 
     def _compare_settings(self) -> None:
-        by_stack = {recipe.stack: recipe for recipe in self._recipes.values()}
-        if len(by_stack) < 2:
+        if not (recipes := self._one_of_each()):
             self.untested.append("both recipes are for one trainer, so their keys were not compared, only their runs")
             return
         case = self._runner.plan.case
-        report = compare_recipes((by_stack["paddle"], by_stack["swift"]), world_size=case.world_size)
+        report = compare_recipes(recipes, world_size=case.world_size)
         shared_model = case.model is not None
         self._differences = [each for each in report.findings if not (shared_model and each.name.startswith("config."))]
         if any(each.name == "global_batch_size" for each in self._differences):
@@ -76,15 +79,28 @@ class RecipeRun:
                 "give it with --set world_size=N"
             )
         if unknown := [name for name in report.open if name not in EFFECTS and name != "template"]:
-            self.untested.append(f"what these keys do after step {case.train.steps}: {', '.join(unknown)}")
+            self.untested.append(f"only these few steps show what these keys do: {', '.join(unknown)}")
 
     def _compare_lengths(self, steps: Sequence[int]) -> None:
-        """The same number of epochs may give other numbers of steps."""
+        """Only now is it known how many steps the epochs have, and so how long a warm-up is that is a share of them."""
         explained = any(each.name in ("steps", "epochs", "global_batch_size") for each in self._differences)
         if steps[0] != steps[1] and not explained:
             values = {side: Value(number, "") for side, number in zip(self._sides, steps, strict=True)}
             effect = "one run has fewer steps, and so a shorter schedule"
             self._differences.append(Difference(min(steps) + 1, "load", "total_steps", effect, values))
+        elif not explained and (recipes := self._one_of_each()):
+            length: dict[str, dict[str, int | None]] = {
+                "paddle": {"max_steps": steps[0]},
+                "swift": {"train_iters": steps[0], "num_train_epochs": None},
+            }
+            paddle, swift = (recipe.with_keys(length[recipe.stack]) for recipe in recipes)
+            again = compare_recipes((paddle, swift), world_size=self._runner.plan.case.world_size).findings
+            known = {each.name for each in self._differences}
+            self._differences += [each for each in again if each.name in _IN_STEPS - known]
+
+    def _one_of_each(self) -> tuple[Recipe, Recipe] | None:
+        by_stack = {recipe.stack: recipe for recipe in self._recipes.values()}
+        return (by_stack["paddle"], by_stack["swift"]) if len(by_stack) == 2 else None
 
     def learn(self, changes: Mapping[str, Sequence[Change]]) -> None:
         """What each side's run changed in its recipe."""
@@ -122,13 +138,21 @@ def changes_in(dumps: Sequence[Dump]) -> list[Change]:
 
 
 def sort_known(findings: Sequence[Finding], known: Sequence[KnownDivergence]) -> tuple[list[Finding], list[Finding]]:
-    """The findings that fail, and those that an entry accepts. An entry that accepts none fails too."""
-    failing, accepted, used = [], [], set()
+    """The findings that fail, and those that an entry accepts. An entry that accepts none fails too.
+
+    Without a `text`, an entry accepts only one finding, so that a second difference cannot hide behind the first.
+    """
+    failing, accepted, unused = [], [], list(known)
     for finding in findings:
-        entry = next((e for e in known if e.matches(finding.name) and e.cause in (None, finding.cause_kind)), None)
-        if entry:
-            used.add(entry)
+        free = [*(each for each in known if each.text), *unused]
+        if entry := next((each for each in free if _accepts(each, finding)), None):
+            unused = [each for each in unused if each is not entry]
             accepted.append(finding.model_copy(update={"accepted": entry.reason}))
         else:
             failing.append(finding)
-    return [*failing, *(no_longer_occurs(entry) for entry in known if entry not in used)], accepted
+    return [*failing, *map(no_longer_occurs, unused)], accepted
+
+
+def _accepts(entry: KnownDivergence, finding: Finding) -> bool:
+    """These findings have no size, so an entry with a bound objects to them."""
+    return entry.names(finding, finding) and not entry.objection(finding)

@@ -39,7 +39,7 @@ def test_equal_rows_give_nothing():
 def test_a_template_is_shown_at_its_first_token():
     (finding,) = compare(rows(), rows(middle="<assistant>\n"))
     assert (finding.cause_kind, finding.step, finding.phase, finding.name) == ("template", 1, "load", "data")
-    assert "from token 37" in finding.cause
+    assert finding.cause.endswith('at token 37: nothing on torch, and "\\n" on paddle')
     assert finding.text["torch"].startswith('"<user>Why is the sky blue?<assistant>" >> "Air')
     assert finding.text["paddle"].startswith('"<user>Why is the sky blue?<assistant>" >> "\\nAir')
 
@@ -55,9 +55,16 @@ def test_an_ending_on_one_side_is_a_template():
     assert finding.text["torch"].endswith("(the row ends)")
 
 
+def test_each_distinct_edit_is_a_finding_and_masks_are_compared_behind_them():
+    findings = compare(rows(padding=(0,)), rows(head="<s><user>", end="<end>!", all_trained=True))
+    assert sorted(finding.cause_kind for finding in findings) == ["masking", "padding", "template", "template"]
+
+
 def test_masking():
     (finding,) = compare(rows(), rows(all_trained=True))
-    assert finding.cause.endswith("token 1 counts in the loss on paddle, and is masked on torch")
+    assert finding.cause.endswith(
+        'from token 1, "user>Why is the sky blue?<assist"... is in the loss on paddle, and masked on torch'
+    )
     assert (finding.text["torch"][-8:], finding.text["paddle"][-13:]) == ("(masked)", "(in the loss)")
 
 
@@ -74,7 +81,7 @@ def test_a_cut_sample_is_found_at_its_own_step():
 
 
 def test_a_sample_that_is_cut_at_its_start():
-    cut = [Row(*(part[-90:] for part in each)) if len(each.tokens) > 90 else each for each in rows()]
+    cut = [Row(*(part[-90:] for part in each))._replace(positions=each.positions[:90]) for each in rows()]
     assert [finding.cause_kind for finding in compare(rows(), cut, (200, 90))] == ["truncation"]
 
 
@@ -98,7 +105,10 @@ def test_positions():
     assert [finding.cause_kind for finding in compare(rows(), from_one)] == ["positions"]
 
 
-@pytest.mark.parametrize(("padding", "words"), [((0, 0, 0), "to other lengths"), ((7,), "with other tokens")])
+@pytest.mark.parametrize(
+    ("padding", "words"),
+    [((0, 0, 0), "gets 1 padding tokens on torch, and 3"), ((7,), "token is [0] on torch, and [7]")],
+)
 def test_padding(padding, words):
     (finding,) = compare(rows(padding=(0,)), rows(padding=padding))
     assert (finding.cause_kind, words in finding.cause) == ("padding", True)

@@ -15,6 +15,7 @@ from alignment.drivers.recipes.copy import Copy
 from alignment.drivers.swift_sft import changes as swift_changes
 from alignment.recipes.advice import advise, is_overruled
 from alignment.recipes.check import compare_recipes
+from alignment.recipes.datasets import compare_files
 from alignment.recipes.recipe import defaults
 from alignment.result import Finding
 from alignment.run.jobs import job_of
@@ -148,6 +149,45 @@ def test_a_known_entry_accepts_only_its_own_kind_and_must_be_needed():
     assert [(each.cause_kind, each.accepted) for each in accepted] == [("template", "meant")]
 
 
+def test_a_known_entry_accepts_one_difference_or_those_that_its_text_names():
+    found = [
+        Finding(step=1, phase="load", name="data", cause=cause, cause_kind="template") for cause in ("a", "b", "bb")
+    ]
+    for text, left in ((None, ["b", "bb"]), ("b", ["a"])):
+        failing, _ = sort_known(found, [KnownDivergence(name="data", text=text, reason="meant")])
+        assert [each.cause for each in failing] == left
+
+
+def test_the_key_that_changes_the_masks_is_named(pair):
+    finding = Finding(step=1, phase="load", name="data", cause="", cause_kind="masking")
+    advised(pair("sides.torch.options.loss_scale=last_round"), finding)
+    assert (finding.recipe["torch"].key, finding.recipe["torch"].value) == ("loss_scale (with template)", "last_round")
+
+
+def test_only_a_whole_number_of_warm_up_steps_is_advised(pair):
+    shares = "sides.torch.options.lr_warmup_fraction=0.025", "sides.paddle.options.warmup_ratio=0.025"
+    keys = advised(pair(*shares, "sides.paddle.options.warmup_steps=0"))["recipe.warmup_steps"].recipe
+    assert (keys["torch"].value, keys["torch"].aligned, keys["paddle"].aligned) == (2.5, 2, None)
+
+
+@pytest.mark.parametrize(
+    ("change", "causes", "gaps"),
+    [
+        (lambda rows: rows, [], 0),
+        (lambda rows: [*rows[:14], rows[0], rows[15]], ["the data files differ from sample 15"], 0),
+        (lambda rows: rows[:-1], ["the data files differ from sample 16"], 0),
+        (lambda rows: [{"question": "a format that is not known"}], [], 1),
+    ],
+)
+def test_data_files_are_compared_beyond_the_rows_that_run(pair, prepared, change, causes, gaps):
+    chats = [json.loads(line)["messages"] for line in (prepared / "chat.jsonl").read_text().splitlines()]
+    rows = change([{"src": [asked["content"]], "tgt": [answer["content"]]} for asked, answer in chats])
+    Path("other.jsonl").write_text("\ufeff" + "".join(json.dumps(row) + "\r\n" for row in rows))
+    loaded = pair("sides.paddle.options.train_dataset_path=other.jsonl")
+    findings, untested = compare_files({name: side.recipe for name, side in loaded.recipes.items()})
+    assert ([finding.cause for finding in findings], len(untested)) == (causes, gaps)
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -160,6 +200,7 @@ def test_a_known_entry_accepts_only_its_own_kind_and_must_be_needed():
         (["swift.yaml", "paddle.yaml", "--set", "sides.torch.parallel.tp=2"], "parallel has no effect"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.paddle.options.stage=DPO"], "only the stages SFT and PT"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.torch.options.tuner_type=lora"], "need Transformer Engine"),
+        (["swift.yaml", "paddle.yaml", "--set", "sides.torch.options.dataset=[no.jsonl]"], "no.jsonl: no such file"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.paddle.options.do_train=null"], "trains nothing"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.torch.options.model=./absent"], "swift.yaml: the model"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.torch.options.lr=fast"], "lr must be a finite number"),

@@ -28,7 +28,7 @@ from alignment.spec.job import Job
 
 stand_in_for_what_is_absent()
 
-from paddleformers.cli.hparams import DataArguments, FinetuningArguments, ModelArguments  # noqa: E402
+from paddleformers.cli.hparams import parser  # noqa: E402
 from paddleformers.cli.train.sft.sft_trainer import SFTTrainer  # noqa: E402
 from paddleformers.cli.train.tuner import run_tuner  # noqa: E402
 from paddleformers.datasets.SFTDataset import Sequence  # noqa: E402
@@ -41,7 +41,8 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
     if facts.get("emulated"):
         emulate_amp()
         adamw_on_master_weights()
-    copy = Copy(job.options, defaults_of(ModelArguments, DataArguments, FinetuningArguments))
+    copy = Copy(job.options, defaults_of(*parser._TRAIN_ARGS) | {"custom_register_path": None})
+    copy.require_known_keys("PaddleFormers")
     adapt(copy, job)
     copy.write(Path(job.out).parent)
     patches.install(copy.note, cpu=job.device == "cpu", lifted=job.lift)

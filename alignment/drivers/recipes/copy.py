@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from alignment.errors import AlignError, did_you_mean
 from alignment.files import write_atomic
 
 FILE = "recipe.json"
@@ -34,6 +35,11 @@ class Copy:
     def __init__(self, keys: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
         self.keys, self._defaults = dict(keys), defaults
         self.changes: list[dict[str, Any]] = []
+
+    def require_known_keys(self, library: str) -> None:
+        for key in self.keys:
+            if key not in self._defaults:
+                raise AlignError(f"the installed {library} has no key {key}{did_you_mean(key, self._defaults)}")
 
     def get(self, key: str) -> Any:
         value = self.keys.get(key, self._defaults.get(key))

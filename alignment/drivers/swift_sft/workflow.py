@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,8 @@ from alignment.spec.job import IGNORED_LABEL, Job
 def run(job: Job, ready: Ready) -> list[dict[str, Any]]:
     """Returns what was changed in the recipe."""
     copy = Copy(job.options, defaults_of(MegatronSftArguments))
+    copy.require_known_keys("ms-swift")
+    _cache_in_the_run(job)
     widened = is_half_precision(copy, job.config()) and job.dtype == "float32"
     adapt(copy, job)
     argv = [str(copy.write(Path(job.out).parent))]
@@ -44,6 +47,13 @@ def run(job: Job, ready: Ready) -> list[dict[str, Any]]:
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
     return copy.changes
+
+
+def _cache_in_the_run(job: Job) -> None:
+    """ms-swift keeps tokenised copies of its data. Only what comes from a hub is worth the user's own cache."""
+    names = job.options.get("dataset") or []
+    if all(str(name).startswith("/") for name in ([names] if isinstance(names, str) else names)):
+        os.environ["MODELSCOPE_CACHE"] = str(Path(job.batches).with_name("cache"))
 
 
 def _keep_settings(copy: Copy, ready: Ready, chunk: Any) -> None:
