@@ -121,7 +121,8 @@ class Objective:
             if (sums and scale != 1) or not 0 < scale < math.inf:
                 self.reweighed |= bool(self._factors) and math.isclose(factor, 1)
                 return None
-            if self._stack.stage:  # earlier stages never see the loss, so in a pipeline no stage rescales
+            # Earlier stages never see the loss. Unless they can be told its scale, no stage rescales.
+            if self._stack.stage and not self._stack.tell_earlier_stages(recorder.step, micro, scale * factor):
                 if scale != 1:
                     self._session.note("activation gradients keep the trainer's own scale, since it is a pipeline")
                 return None

@@ -124,6 +124,10 @@ class Stack(abc.ABC):
     @abc.abstractmethod
     def master(self, tensor: Any, optimizer: Any) -> Any: ...
 
+    def tell_earlier_stages(self, step: int, micro: int | None, scale: float) -> bool:
+        """Pass on the factor that a pipeline's last stage has found on a microbatch's loss, if that can be done."""
+        return False
+
     @abc.abstractmethod
     def sum_over_ranks(self, values: np.ndarray) -> np.ndarray: ...
 

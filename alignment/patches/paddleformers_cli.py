@@ -17,13 +17,13 @@ Note = Callable[[str, str, Any, Any], None]  # a reason, what is changed, its ol
 NO_FLEET = "for running without PaddleFleet"
 
 
-def install(note: Note, *, cpu: bool, lifted: bool) -> None:
+def install(note: Note, *, cpu: bool, lifted: bool, mtp: bool) -> None:
     if cpu:
         nothing_to_wait_for()
     if cpu or lifted:
         unfused_norms(note, "for a CPU" if cpu else "for the float64 run")
     if importlib.util.find_spec("paddlefleet") is None:
-        plain_classes(note)
+        plain_classes(note, mtp)
 
 
 @patch
@@ -46,7 +46,7 @@ def unfused_norms(note: Note, reason: str) -> None:
 
 
 @patch
-def plain_classes(note: Note) -> None:
+def plain_classes(note: Note, mtp: bool) -> None:
     """Where the usual class is built by PaddleFleet, the library keeps its earlier one as `...Deprecated`."""
     from paddleformers.transformers import AutoModelForCausalLM
 
@@ -57,5 +57,10 @@ def plain_classes(note: Note) -> None:
             return found
         if not (plain := getattr(importlib.import_module(found.__module__), f"{found.__name__}Deprecated", None)):
             raise AlignError(f"PaddleFormers builds {found.__name__} only through PaddleFleet, which is not installed")
+        if mtp:
+            raise AlignError(
+                f"{found.__name__} has MTP only through PaddleFleet, which is not installed. To compare the rest, "
+                "remove num_nextn_predict_layers and mtp_num_layers from both recipes"
+            )
         note(NO_FLEET, "model class", found.__name__, plain.__name__)
         return plain

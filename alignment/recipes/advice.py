@@ -58,6 +58,7 @@ _BUILT_IN: dict[str, dict[Stack, dict[str, Any]]] = {
         "swift": {"dataset_shuffle": False, "train_dataloader_shuffle": False},
         "paddle": {"random_shuffle": False, "dataloader_shuffle": False},
     },
+    "checkpoint": {"swift": {"model": None}, "paddle": {"model_name_or_path": None}},
     "truncation": {"swift": {"truncation_strategy": None}, "paddle": {"truncation_strategy": None}},
 }
 # The keys that shape a row. Those that a recipe sets are named before its template.

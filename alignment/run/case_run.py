@@ -152,15 +152,16 @@ def _judge(
     decided = decide(dataclasses.replace(diagnosis.comparison, beside=beside, doubts=doubts), policy)
     for name in decided.model_fields_set:
         setattr(result, name, getattr(decided, name))
-    recipes.name_keys([*result.findings, *result.accepted])
-    result.accepted[:0] = accepted_inputs
     for finding in result.findings:
         if finding.is_fault and finding.rows:
             standing.attribute(finding)
     reference = next(iter(plan.sides))
-    if len({side.source and side.source.folder for side in plan.sides.values()}) == 1:  # recipes may name two models
-        blame_by_checkpoint(result.findings, lifted, plan.sides[reference].checkpoint(runner.directory / INPUTS))
-    result.notes = [*between.notes, *recipes.notes, *_notes(runner, outcome.own), *diagnosis.notes, *standing.notes]
+    checkpoints = {name: side.checkpoint(runner.directory / INPUTS) for name, side in plan.sides.items()}
+    blame_by_checkpoint(result.findings, lifted, checkpoints)
+    recipes.name_keys([*result.findings, *result.accepted])
+    result.accepted[:0] = accepted_inputs
+    result.notes = [*recipes.how_to_accept(result.findings), *between.notes, *recipes.notes]
+    result.notes += [*_notes(runner, outcome.own), *diagnosis.notes, *standing.notes]
     result.notes += scalar_notes(outcome.lifted)
     result.untested += [*diagnosis.untested, *training_gaps(lifted[reference]), *row_gaps(result.rows)]
     result.untested += [*parameter_gaps(*lifted.values()), *recipe_gaps(plan.sides[reference])]

@@ -63,7 +63,7 @@ class RecipeRun:
             self.notes.append(f"both sides trained on {names[0]}'s batches, so that the data hides no other difference")
         else:
             rows = count(len(drawn[0].rows), "row")
-            self.notes.append(f"the first {rows} have the same tokens, labels and padding on both sides")
+            self.notes.append(f"the first {rows} have the same tokens and labels on both sides")
 
     def _compare_settings(self) -> None:
         if not (recipes := self._one_of_each()):
@@ -120,6 +120,13 @@ class RecipeRun:
     def findings(self, of_the_run: Sequence[Finding]) -> list[Finding]:
         """Those about the data and the recipes. The run's own get the keys that they follow from."""
         return [*self._data, *advice.advise([*self._data, *of_the_run], self._differences, self._recipes)]
+
+    def how_to_accept(self, findings: Sequence[Finding]) -> Iterator[str]:
+        """For the first finding that no key removes."""
+        fixed = (each for each in findings if all(key.aligned is None for key in each.recipe.values()))
+        if self._sides and (first := next(fixed, None)) and first.cause_kind not in ("no_longer_occurs", "checkpoint"):
+            entry = f"{{name: {first.name}, cause: {first.cause_kind}, reason: ...}}"
+            yield f"to accept a difference, list it under `known`, such as --set 'known=[{entry}]'"
 
     def name_keys(self, findings: Sequence[Finding]) -> None:
         self.findings([each for each in findings if each.cause_kind != "recipe" and each not in self._data])

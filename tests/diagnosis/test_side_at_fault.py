@@ -95,11 +95,21 @@ def test_an_expert_that_was_loaded_twice(lifted, side):
 def test_the_checkpoint_says_which_side_loaded_wrongly(lifted, side, tmp_path):
     stored, dumps = _experts(lifted, side, {0: 1, 1: 0}), dict(zip(SIDES, lifted.dumps, strict=True))
     found = findings(lifted)
-    blame_by_checkpoint(found, dumps, tmp_path)
+    blame_by_checkpoint(found, dumps, dict.fromkeys(dumps, tmp_path))
     assert not found[0].sides_at_fault  # there is none yet
     save_file({name: 2 * each for name, each in stored.items()}, tmp_path / "model.safetensors")
-    blame_by_checkpoint(found, dumps, tmp_path)
+    blame_by_checkpoint(found, dumps, dict.fromkeys(dumps, tmp_path))
     assert not found[0].sides_at_fault  # neither side has its values
     save_file(stored, tmp_path / "model.safetensors")
-    blame_by_checkpoint(found, dumps, tmp_path)
+    blame_by_checkpoint(found, dumps, dict.fromkeys(dumps, tmp_path))
     assert found[0].sides_at_fault == [side] and found[0].cause.startswith(f"on {side}, experts 0 and 1 have each")
+
+
+def test_no_side_is_at_fault_where_two_checkpoints_differ(lifted, tmp_path):
+    stored, dumps = _experts(lifted, SIDES[0], {0: 1, 1: 0}), dict(zip(SIDES, lifted.dumps, strict=True))
+    for factor, side in enumerate(SIDES, 1):
+        (tmp_path / side).mkdir()
+        save_file({name: factor * each for name, each in stored.items()}, tmp_path / side / "model.safetensors")
+    found = findings(lifted)
+    blame_by_checkpoint(found, dumps, {side: tmp_path / side for side in SIDES})
+    assert (found[0].cause_kind, found[0].sides_at_fault) == ("checkpoint", [])

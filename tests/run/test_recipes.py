@@ -21,8 +21,8 @@ def patch(model):
     mlp.forward = forward
 """
 ALIGNED_KEYS = {
-    "torch": {"template": "qwen3_nothinking", "calculate_per_token_loss": False},
-    "paddle": {"template": "qwen3_nothink", "adam_beta2": 0.95},
+    "torch": {"template": "qwen3_nothinking", "calculate_per_token_loss": False, "pipeline_model_parallel_size": 2},
+    "paddle": {"template": "qwen3_nothink", "adam_beta2": 0.95, "gradient_accumulation_steps": 1},
 }
 
 
@@ -64,8 +64,8 @@ def test_a_fault_is_found_behind_another_template(cli, example):
     Path("gelu.py").write_text(GELU)
     settings = ("precision=lifted", "train.steps=1", "sides.paddle.patch=gelu.py")
     done = cli("run", "swift.yaml", "paddle.yaml", "--json", *(word for each in settings for word in ("--set", each)))
-    template, fault = done.json["findings"][:2]
-    assert template["cause_kind"] == "template"
+    template, masking, fault = done.json["findings"][:3]
+    assert (template["cause_kind"], masking["cause_kind"]) == ("template", "masking")
     assert template["text"]["paddle"].startswith('"[gMASK]<sop>" >> "[gMASK]<sop><|user|>')
     assert (fault["phase"], fault["name"], fault["isolated"]) == ("forward", "model.layers.0.mlp", True)
 
@@ -75,6 +75,7 @@ def test_a_case_of_recipes_passes_once_they_agree_and_its_baseline_says_which_mo
     sides = {"torch": {"recipe": "swift.yaml"}, "paddle": {"recipe": "paddle.yaml"}}
     case = {
         "precision": "lifted",
+        "world_size": 2,
         "train": {"steps": 2},
         "sides": {name: side | {"options": ALIGNED_KEYS[name]} for name, side in sides.items()},
         "known": [{"name": "optimizer", "cause": "clipping", "bound": 1e-6, "reason": "the two formulas"}],

@@ -10,7 +10,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 
 from alignment.capture.adapter import Adapter, Call
-from alignment.capture.frameworks import megatron_hooks
+from alignment.capture.frameworks import megatron_hooks, megatron_pipeline
 from alignment.capture.frameworks.torch_stack import TorchStack
 from alignment.capture.taps import Taps
 from alignment.pairing.sites import Split
@@ -56,6 +56,12 @@ class MegatronStack(TorchStack):
 
     def attach(self, session: Session, taps: Taps) -> None:
         megatron_hooks.follow(session, taps, [*map(mtp_loss_name, range(self.mtp_layers)), "loss"])
+        if self.config.pipeline_model_parallel_size > 1 and not self.model.post_process:
+            megatron_pipeline.listen(session, self.model)
+
+    def tell_earlier_stages(self, step: int, micro: int | None, scale: float) -> bool:
+        megatron_pipeline.announce(step, micro, scale)
+        return True
 
     def renumbered(self) -> Mapping[str, str]:
         config, modules = self.config, self.modules

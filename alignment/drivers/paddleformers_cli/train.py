@@ -45,7 +45,8 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
     copy.require_known_keys("PaddleFormers")
     adapt(copy, job)
     copy.write(Path(job.out).parent)
-    patches.install(copy.note, cpu=job.device == "cpu", lifted=job.lift)
+    mtp = any(int(copy.get(key) or 0) for key in ("num_nextn_predict_layers", "mtp_num_layers"))
+    patches.install(copy.note, cpu=job.device == "cpu", lifted=job.lift, mtp=mtp)
     if job.draw_to:
         wrap(SFTTrainer, "train")(lambda _, self, **options: data.draw(job, _own(self), int(self.args.max_steps)))
     else:
