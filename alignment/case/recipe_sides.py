@@ -80,6 +80,8 @@ def _unsupported(recipe: Recipe) -> Iterator[str]:
         yield "only the stages SFT and PT on text can be run; use `align capture` for this recipe"
     if not paddle.is_for_cli(recipe):
         yield "has none of the keys of paddleformers-cli, such as `stage`; use `align capture` for your own script"
+    if recipe.get("fine_tuning", str).lower() == "lora":
+        yield f"LoRA cannot be run ({recipe.source('fine_tuning')}); set `fine_tuning: full`"
     if not same(given.get("do_train"), True) or same(given.get("make_offline_data"), True):
         yield "trains nothing; it needs `do_train: true`, and no make_offline_data"
 

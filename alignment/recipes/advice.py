@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from alignment.recipes.recipe import Recipe, Stack
+from alignment.recipes.recipe import Recipe, Stack, Value, same
 from alignment.recipes.report import Difference
 from alignment.result import Finding, RecipeKey
 
@@ -37,15 +37,19 @@ _KEYS: dict[str, dict[Stack, str]] = {
         ("mtp_loss_weight", "mtp_loss_scaling_factor", "mtp_loss_scaling_factor"),
         ("router_bias_rate", "moe_router_bias_update_rate", "megatron_extra_kwargs.moe_router_bias_update_rate"),
         ("hidden_dropout", "hidden_dropout_prob", "hidden_dropout"),
-        ("lora_rank", "lora_rank", "lora_rank"),
+        ("global_batch_size", "", "global_batch_size"),
     )
 }
+# Only some of a library's model classes have these terms. Any can do without them, so that is what is advised.
+_ONLY_OFF = {"aux_loss_weight", "z_loss_weight", "indexer_loss_weight", "router_bias_rate", "mtp_layers"}
 # The settings whose difference a cause shows. A finding is tied only to those that really differ.
 _SHOWN_BY = {
     "decay": ("weight_decay",),
     "clipping": ("clip",),
     "schedule": ("learning_rate", "lr_schedule", "warmup_steps", "decay_steps", "min_lr"),
     "order": ("shuffle",),
+    "router_bias": ("router_bias_rate",),
+    "loss_gradient_dtype": ("loss_gradient_dtype",),
     "truncation": ("max_length", "truncation"),
 }
 # One cause covers all of Adam's formula, and its text names the parts that differ.
@@ -58,6 +62,8 @@ _BUILT_IN: dict[str, dict[Stack, dict[str, Any]]] = {
         "swift": {"dataset_shuffle": False, "train_dataloader_shuffle": False},
         "paddle": {"random_shuffle": False, "dataloader_shuffle": False},
     },
+    "router_bias": {"swift": {"megatron_extra_kwargs.moe_router_bias_update_rate": 0}},
+    "loss_gradient_dtype": {"swift": {"cross_entropy_loss_fusion": False}},
     "checkpoint": {"swift": {"model": None}, "paddle": {"model_name_or_path": None}},
     "truncation": {"swift": {"truncation_strategy": None}, "paddle": {"truncation_strategy": None}},
 }
@@ -76,10 +82,6 @@ _OF_ROWS: dict[Stack, dict[str, str]] = {
 _HARMLESS = {"seed", "padding_free", "deterministic_mode", "use_accuracy_compatible"}
 
 
-def is_harmless(difference: Difference) -> bool:
-    return difference.name in _HARMLESS
-
-
 def is_overruled(difference: Difference, stack: Stack, settled: Mapping[str, Any]) -> bool:
     """Whether a library ignores its recipe's key, for a value in `settled` that happens to be the other side's."""
     key = _KEYS.get(difference.name, {}).get(stack, "").rpartition(".")[2]
@@ -92,61 +94,71 @@ def advise(
     """Give the findings their keys, and yield a finding for each difference that none of them shows."""
     shown: set[str] = set()
     for finding in findings:
-        related = [each for each in differences if _shows(finding, each)]
-        if related and finding.cause_kind != "order":
-            finding.recipe = _keys(related[0], recipes)
+        if related := next((each for each in differences if _shows(finding, each)), None):
+            finding.recipe = _keys(related, recipes)
+            shown.add(related.name)
         elif not finding.recipe:
-            finding.recipe = _built_in(finding.cause_kind, recipes)
-        shown.update(each.name for each in related[:1])
+            finding.recipe = _built_in(_topic(finding), recipes)
+    sides = {str(recipe.stack): side for side, recipe in recipes.items()}
     for each in differences:
-        if each.name not in shown and not is_harmless(each):
-            sides = {str(recipe.stack): side for side, recipe in recipes.items()}
+        if each.name not in shown | _HARMLESS:
             values = " and ".join(f"{value.value} on {sides.get(who, who)}" for who, value in each.values.items())
             finding = Finding(step=each.step, phase=each.phase, name=PREFIX + each.name, cause_kind="recipe", cause="")
             finding.cause, finding.recipe = f"the recipes give {values}: {each.cause}", _keys(each, recipes)
             yield finding
 
 
+def _topic(finding: Finding) -> str:
+    """Its cause, or something narrower where the place matters too."""
+    if finding.cause_kind == "buffer" and finding.tensor.endswith(("correction_bias", "expert_bias")):
+        return "router_bias"
+    if (finding.cause_kind, finding.name, finding.phase) == ("narrow-dtype", "loss", "backward"):
+        return "loss_gradient_dtype"
+    return finding.cause_kind
+
+
 def _shows(finding: Finding, difference: Difference) -> bool:
-    if difference.name == "router_bias_rate":
-        return finding.phase == "update" and finding.tensor.endswith("_bias") and ".gate." in finding.tensor
     if finding.cause_kind == "optimizer":
         return difference.name in _ADAM and _ADAM[difference.name] in finding.cause
     in_time = difference.phase == "load" or difference.step <= finding.step
-    return in_time and difference.name in _SHOWN_BY.get(finding.cause_kind, ())
+    return in_time and difference.name in _SHOWN_BY.get(_topic(finding), ())
 
 
 def _keys(difference: Difference, recipes: Mapping[str, Recipe]) -> dict[str, RecipeKey]:
-    keys = {}
-    for side, recipe in recipes.items():
-        if (own := difference.values.get(recipe.stack)) and own.source:
-            others = [each.value for who, each in difference.values.items() if who != recipe.stack]
-            if key := _KEYS.get(difference.name, {}).get(recipe.stack):
-                bare = key.rpartition(".")[2]
-                is_own = bare in re.findall(r"\w+", own.source)
-                is_possible = not difference.name.endswith("_steps") or isinstance(others[0], int)
-                keys[side] = RecipeKey(key=key if is_own else f"{key} (now from {own.source})", value=own.value)
-                keys[side].default = is_own and bare not in recipe.given
-                keys[side].aligned = others[0] if is_possible else None
-            elif plain := re.fullmatch(r"(default )?([\w.]+)", own.source):
-                value = recipe.given.get(plain[2], recipe.defaults.get(plain[2], own.value))
-                keys[side] = RecipeKey(key=plain[2], value=value, default=bool(plain[1]))
-            else:
-                keys[side] = RecipeKey(key=f"{difference.name} ({own.source})", value=own.value)
-    return keys
+    if topic := {"shuffle": "order", "loss_gradient_dtype": "loss_gradient_dtype"}.get(difference.name):
+        return _built_in(topic, recipes)
+    own = {side: difference.values.get(recipe.stack) for side, recipe in recipes.items()}
+    return {side: _key(difference, value, recipes[side]) for side, value in own.items() if value and value.source}
 
 
-def _built_in(kind: str, recipes: Mapping[str, Recipe]) -> dict[str, RecipeKey]:
+def _key(difference: Difference, own: Value, recipe: Recipe) -> RecipeKey:
+    if key := _KEYS.get(difference.name, {}).get(recipe.stack):
+        bare, other = key.rpartition(".")[2], next(each.value for each in difference.values.values() if each is not own)
+        is_own = bare in re.findall(r"\w+", own.source)
+        is_fraction = difference.name.endswith("_steps") and not isinstance(other, int)
+        return RecipeKey(
+            key=key if is_own else f"{key} (now from {own.source})",
+            value=own.value,
+            default=is_own and bare not in recipe.given,
+            aligned=None if is_fraction or (difference.name in _ONLY_OFF and other) else other,
+        )
+    if plain := re.fullmatch(r"(default )?([\w.]+)", own.source):
+        value = recipe.given.get(plain[2], recipe.defaults.get(plain[2], own.value))
+        return RecipeKey(key=plain[2], value=value, default=bool(plain[1]))
+    return RecipeKey(key=f"{difference.name} ({own.source})", value=own.value)
+
+
+def _built_in(topic: str, recipes: Mapping[str, Recipe]) -> dict[str, RecipeKey]:
+    """Only between the two trainers: nothing is known of what a command or a patch does."""
     keys = {}
-    if len({recipe.stack for recipe in recipes.values()}) < 2:
-        return {}
-    for side, recipe in recipes.items():
-        wanted = _BUILT_IN.get(kind, {}).get(recipe.stack, {})
-        if shaping := _OF_ROWS[recipe.stack].get(kind):
+    for side, recipe in recipes.items() if len({each.stack for each in recipes.values()}) == 2 else ():
+        wanted = _BUILT_IN.get(topic, {}).get(recipe.stack, {})
+        if shaping := _OF_ROWS[recipe.stack].get(topic):
             wanted = dict.fromkeys([*(key for key in shaping.split() if key in recipe.given), "template"])
-        now = {key: recipe.given.get(key, recipe.defaults.get(key)) for key in wanted}
-        if unmet := [key for key, value in wanted.items() if value is None or str(now[key]) != str(value)]:
-            first = unmet[0]
-            name, default = first + "".join(f" (with {key})" for key in unmet[1:]), first not in recipe.given
+        bare = {key: key.rpartition(".")[2] for key in wanted}
+        now = {key: recipe.given.get(bare[key], recipe.defaults.get(bare[key])) for key in wanted}
+        if unmet := [key for key, value in wanted.items() if value is None or not same(now[key], value)]:
+            first, name = unmet[0], unmet[0] + "".join(f" (with {key})" for key in unmet[1:])
+            default = bare[first] not in recipe.given
             keys[side] = RecipeKey(key=name, value=now[first], default=default, aligned=wanted[first])
     return keys

@@ -164,6 +164,24 @@ def test_the_key_that_changes_the_masks_is_named(pair):
     assert (finding.recipe["torch"].key, finding.recipe["torch"].value) == ("loss_scale (with template)", "last_round")
 
 
+@pytest.mark.parametrize("rate", [0, 0.001])
+def test_a_routers_bias_is_aligned_by_stopping_it(pair, rate):
+    name = "mlp.gate.e_score_correction_bias"
+    finding = Finding(step=1, phase="update", name=name, tensor=name, cause="", cause_kind="buffer")
+    assert "recipe.router_bias_rate" not in advised(
+        pair(f"sides.paddle.options.moe_router_bias_update_rate={rate}"), finding
+    )
+    assert {side: key.aligned for side, key in finding.recipe.items() if key.aligned is not None} == {"torch": 0}
+
+
+def test_the_fused_cross_entropy_is_one_finding_with_its_key(pair):
+    keys = "torch_dtype=float32", "bf16=false", "fp16=false"
+    loaded = pair("sides.paddle.options.compute_type=float32", *(f"sides.torch.options.{key}" for key in keys))
+    finding = Finding(step=1, phase="backward", name="loss", cause="", cause_kind="narrow-dtype")
+    assert "recipe.loss_gradient_dtype" not in advised(loaded, finding)
+    assert [(key.key, key.aligned) for key in finding.recipe.values()] == [("cross_entropy_loss_fusion", False)]
+
+
 def test_only_a_whole_number_of_warm_up_steps_is_advised(pair):
     shares = "sides.torch.options.lr_warmup_fraction=0.025", "sides.paddle.options.warmup_ratio=0.025"
     keys = advised(pair(*shares, "sides.paddle.options.warmup_steps=0"))["recipe.warmup_steps"].recipe
@@ -201,6 +219,7 @@ def test_data_files_are_compared_beyond_the_rows_that_run(pair, prepared, change
         (["swift.yaml", "paddle.yaml", "--set", "sides.paddle.options.stage=DPO"], "only the stages SFT and PT"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.torch.options.tuner_type=lora"], "need Transformer Engine"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.torch.options.dataset=[no.jsonl]"], "no.jsonl: no such file"),
+        (["swift.yaml", "paddle.yaml", "--set", "sides.paddle.options.fine_tuning=null"], "default fine_tuning"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.paddle.options.do_train=null"], "trains nothing"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.torch.options.model=./absent"], "swift.yaml: the model"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.torch.options.lr=fast"], "lr must be a finite number"),
