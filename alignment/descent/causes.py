@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from alignment.descent.kinds import ACTIVATIONS, PLAIN, spoken
+from alignment.descent.kinds import ACTIVATIONS, MOVES, PLAIN, spoken
 from alignment.descent.numbers import proportional
 from alignment.descent.parting import Parting
 from alignment.descent.suspects import scaling
@@ -44,7 +44,8 @@ def _steps(parting: Parting) -> Counter[tuple[str, tuple[float, ...]]]:
 
 
 def _constants(parting: Parting, number: int) -> tuple[float, ...]:
-    return tuple(float(f"{each:.12g}") for each in parting.side[number].constants if each not in (0, 1))
+    neutral = (0,) if parting.side.kind(number) in ("add", "subtract") else (0, 1)
+    return tuple(float(f"{each:.12g}") for each in parting.side[number].constants if each not in neutral)
 
 
 def _next_kinds(parting: Parting, number: int) -> set[str]:
@@ -134,11 +135,18 @@ def _scaled(a: Parting, b: Parting) -> Shown | None:
     return Shown("factor", f"the input of {kinds.pop()} on {b.side.name} is {factor:.9g} times that on {a.side.name}")
 
 
+def _ends_with(b: Parting, a: Parting, value: int) -> bool:
+    """Whether `b`'s result is that value of `a`, no more and no less."""
+    return a.sharing.is_among(value, b.side.ends) and all(b.sharing.is_among(end, a.edge) for end in b.side.ends)
+
+
 def _extra(a: Parting, b: Parting) -> Shown | None:
     """`a` does one thing more to a shared value, and then what `b` does to it at once."""
     if (x := _only_first(a)) is None or a.side[x].scale or len(given := a.operands(x)) != 1:
         return None
     kind, is_filter = a.side.kind(x), bool(len(a.side.dropped(x)))
+    if kind in MOVES:
+        return None
     if b.first:
         y = _only_first(b)
         if y is None or not all(_given(a, given, b)):
@@ -150,7 +158,7 @@ def _extra(a: Parting, b: Parting) -> Shown | None:
             return None
         if not is_filter and _steps(a) != _steps(b) + Counter([(b.side.kind(y), _constants(b, y))]):
             return None
-    elif _steps(a) or not a.sharing.is_among(given[0], b.side.ends):
+    elif _steps(a) or not _ends_with(b, a, given[0]):
         return None
     if is_filter and kind not in ("relu", "clip"):
         return Shown("mask", f"{a.side.name} applies a mask here and {b.side.name} does not")

@@ -27,6 +27,7 @@ _SAME = {
     "reshape": "view unsafe_view view_shape flatten squeeze unsqueeze alias as_strided",
     "copy": "clone assign contiguous detach lift_fresh argument",
     "all_reduce": "allreduce",
+    "reduce_scatter": "reduce_scatter_base",
     "all_gather": "allgather allgather_base",
 }
 _KINDS = {name: kind for kind, names in _SAME.items() for name in names.split()}

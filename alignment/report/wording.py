@@ -98,6 +98,7 @@ def alike(findings: Sequence[Finding]) -> list[list[tuple[int, Finding]]]:
     groups: dict[tuple[str, ...], list[tuple[int, Finding]]] = {}
     for number, finding in enumerate(findings, 1):
         pattern = (finding.phase, re.sub(r"\d+", "N", finding.name), finding.cause_kind, *blamed(finding))
+        pattern += (finding.cause,) if finding.text else ()
         groups.setdefault(pattern, []).append((number, finding))
     return list(groups.values())
 

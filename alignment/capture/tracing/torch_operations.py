@@ -31,12 +31,16 @@ class _Mode(TorchDispatchMode):
         # Autograd numbers its nodes as it makes them. Each has the lines that made it, if those were traced.
         self._nodes: list[int] = []
         self._makers: list[tuple[Line, ...] | None] = []
+        self._collective: tuple[Line, ...] | None = None  # the lines of the last operation, if it was one
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         lines = self._lines() if self._tracer.is_on else None
         if lines is None or _UNWRITTEN.search(name := func.overloadpacket.__name__):
             return func(*args, **kwargs)
+        if func.namespace != "c10d" and lines == self._collective:  # gloo copies the result again when it is waited for
+            return func(*args, **kwargs)
+        self._collective = lines if lines and func.namespace == "c10d" else None
         with self._tracer.recording() as graph, torch._C.DisableTorchFunction():
             if name == "detach":  # autograd calls it too, for what it saves
                 result = func(*args, **kwargs)
