@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -19,18 +20,20 @@ from alignment.result import Finding, Place
 Precision = Literal["lifted", "native"]
 
 
-def descend(finding: Finding, key: Key, traces: Mapping[str, Trace], precision: Precision) -> None:
+def descend(
+    finding: Finding, key: Key, traces: Mapping[str, Trace], precision: Precision, deadline: float = math.inf
+) -> None:
     """`traces` has the reference's first. A cause that a hypothesis has proved is kept."""
     error = next((row.error for row in finding.rows if row.key == key), finding.rel_l2 or 0.0)
     distance = None if precision == "lifted" and finding.is_fault else (finding.rel_l2 or 0) / 4 * finding.is_fault
-    a, b = (Parting(each, backward=key.phase == "backward") for each in _sharings(traces, key, distance))
+    a, b = (Parting(each, backward=key.phase == "backward") for each in _sharings(traces, key, distance, deadline))
     leads: list[list[Operation]] = [[], []]
     if not finding.is_fault:
         if finding.bits and (first := first_unequal(a, b)):
             finding.bits.kind, finding.bits.first_operation = first.kind, first.text
             leads = [[] if n is None else [p.side[n]] for p, n in zip((a, b), first.operations, strict=True)]
     elif key.phase == "backward":
-        forward = _sharings(traces, forward_of(key), distance)
+        forward = _sharings(traces, forward_of(key), distance, deadline)
         leads = [[each.ours[number] for number in one_sided_detaches(each)[:1]] for each in forward]
     both_ended = bool(a.side.ends and b.side.ends)
     if distance is None and both_ended and finding.cause_kind == "unknown" and (shown := shown_cause(a, b, error)):
@@ -44,8 +47,8 @@ def descend(finding: Finding, key: Key, traces: Mapping[str, Trace], precision: 
         finding.source_note = f"no traced operation leads to {key.name}"
 
 
-def _sharings(traces: Mapping[str, Trace], key: Key, distance: float | None) -> Sequence[Sharing]:
-    a, b = (Side(name, trace, trace.ends.get(key, ())) for name, trace in traces.items())
+def _sharings(traces: Mapping[str, Trace], key: Key, distance: float | None, deadline: float) -> Sequence[Sharing]:
+    a, b = (Side(name, trace, trace.ends.get(key, ()), deadline) for name, trace in traces.items())
     if distance is None:
         return Sharing(a, b), Sharing(b, a)
     return NativeSharing(a, b, distance), NativeSharing(b, a, distance)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+import time
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -19,8 +20,9 @@ _FEW = 8  # numbers
 class Side:
     """The operations that lead to one tensor on one side, with their results as sets of numbers."""
 
-    def __init__(self, name: str, trace: Trace, ends: Sequence[int]) -> None:
-        self.name, self.ends = name, list(ends)
+    def __init__(self, name: str, trace: Trace, ends: Sequence[int], deadline: float) -> None:
+        """`deadline` is on the clock of this thread's CPU time."""
+        self.name, self.ends, self._deadline = name, list(ends), deadline
         self.operations = {number: trace.operations[number] for number in trace.leading_to(ends)}
         self.numbers, self.moves = functools.cache(self._numbers), functools.cache(self._moves)
         self.pattern = functools.cache(lambda number: numbers.pattern(np.asarray(self[number].values)))
@@ -48,6 +50,8 @@ class Side:
 
     def forms(self, number: int) -> list[np.ndarray]:
         """One trainer backpropagates sums and another means, so a gradient also counts without that scale."""
+        if time.thread_time() > self._deadline:  # every search of the other side comes by here
+            raise TimeoutError("there are too many to pair in the time allowed")
         found, scale = self.numbers(number), self[number].scale
         return [found] if scale in (0, 1) else [found, found / scale]
 

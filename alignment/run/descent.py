@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from alignment.result import Finding
 from alignment.run.runner import Request, Runner
 
 MOST_TRACED = 48  # distinct faults in one run
+_SECONDS_TO_PAIR = 120  # of CPU time, for all of them
 
 
 class Conditions(NamedTuple):
@@ -45,16 +47,17 @@ def trace_origins(
         for finding in (each for group in groups for each in group):
             finding.source_note = f"tracing failed: {_in_one_line(error)}"
         return
+    deadline = time.thread_time() + _SECONDS_TO_PAIR
     for group in groups:
-        _descend(group, traces, conditions.precision)
+        _descend(group, traces, conditions.precision, deadline)
 
 
-def _descend(group: list[Finding], traces: Mapping[str, Trace], precision: Precision) -> None:
+def _descend(group: list[Finding], traces: Mapping[str, Trace], precision: Precision, deadline: float) -> None:
     """The first and the last stand for those between them, if they end at the same lines."""
     first, last, kind = group[0], group[-1], group[0].cause_kind
     for finding in (first, *group[1:][-1:]):
         try:
-            descend(finding, clearest_key(finding), traces, precision)
+            descend(finding, clearest_key(finding), traces, precision, deadline)
         except Exception as error:  # a fault of ours must not cost the user a verdict
             finding.source_note = f"pairing the operations failed: {type(error).__name__}: {_in_one_line(error)}"
     is_one_fault = _best_lines(first) == _best_lines(last)

@@ -84,3 +84,16 @@ def test_a_repeating_fault_is_traced_in_its_first_and_last_layer_which_have_to_a
         assert middle.source == findings[0].source != {}
     else:
         assert (middle.cause, middle.source) == ("as before", {}) and "was not traced" in middle.source_note
+
+
+def test_pairing_that_runs_out_of_time_leaves_the_finding_standing(trace_of, matrices, tmp_path, monkeypatch):
+    def run(*requests):
+        for request, program in zip(requests, (with_silu, with_gelu), strict=True):
+            made = trace_of(program, *matrices)
+            made.ends = dict.fromkeys([Key(*request.selection["trace"][0][:4])], *made.ends.values())
+            write_trace(tmp_path / request.side, 0, made)
+        return [SimpleNamespace(path=tmp_path / request.side) for request in requests]
+
+    monkeypatch.setattr("alignment.run.descent._SECONDS_TO_PAIR", -1)
+    trace(findings := in_layers(1), run)
+    assert (findings[0].cause, findings[0].source) == ("as before", {}) and "time allowed" in findings[0].source_note
