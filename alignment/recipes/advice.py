@@ -11,6 +11,11 @@ from alignment.recipes.report import Difference
 from alignment.result import Finding, RecipeKey
 
 PREFIX = "recipe."
+SCHEDULE = ("learning_rate", "lr_schedule", "warmup_steps", "decay_steps", "min_lr", "learning_rates")
+IN_ORDER: dict[Stack, dict[str, Any]] = {
+    "swift": {"dataset_shuffle": False, "train_dataloader_shuffle": False},
+    "paddle": {"random_shuffle": False, "dataloader_shuffle": False},
+}
 
 # Settings that each recipe gives in one key and in the same unit, so that either side can take the other's value.
 _KEYS: dict[str, dict[Stack, str]] = {
@@ -25,6 +30,7 @@ _KEYS: dict[str, dict[Stack, str]] = {
         ("min_lr", "min_lr", "min_lr"),
         ("warmup_steps", "warmup_steps", "lr_warmup_iters"),
         ("steps", "max_steps", "train_iters"),
+        ("total_steps", "max_steps", "train_iters"),
         ("decay_steps", "decay_steps", "lr_decay_iters"),
         ("max_length", "max_seq_len", "max_length"),
         ("truncation", "truncation_strategy", "truncation_strategy"),
@@ -46,7 +52,8 @@ _ONLY_OFF = {"aux_loss_weight", "z_loss_weight", "indexer_loss_weight", "router_
 _SHOWN_BY = {
     "decay": ("weight_decay",),
     "clipping": ("clip",),
-    "schedule": ("learning_rate", "lr_schedule", "warmup_steps", "decay_steps", "min_lr"),
+    "schedule": SCHEDULE,
+    "auxiliary_loss": ("aux_loss_weight",),
     "order": ("shuffle",),
     "router_bias": ("router_bias_rate",),
     "loss_gradient_dtype": ("loss_gradient_dtype",),
@@ -58,10 +65,8 @@ _ADAM = {"adam_beta1": "beta1", "adam_beta2": "beta2", "adam_epsilon": "eps", "w
 _BUILT_IN: dict[str, dict[Stack, dict[str, Any]]] = {
     "averaging": {"swift": {"calculate_per_token_loss": False}},
     "clipping": {"swift": {"clip_grad": 0}, "paddle": {"max_grad_norm": 0}},
-    "order": {
-        "swift": {"dataset_shuffle": False, "train_dataloader_shuffle": False},
-        "paddle": {"random_shuffle": False, "dataloader_shuffle": False},
-    },
+    "order": IN_ORDER,
+    "auxiliary_loss": {"swift": {"moe_aux_loss_coeff": 0}, "paddle": {"router_aux_loss_coef": 0}},
     "router_bias": {"swift": {"megatron_extra_kwargs.moe_router_bias_update_rate": 0}},
     "loss_gradient_dtype": {"swift": {"cross_entropy_loss_fusion": False}},
     "checkpoint": {"swift": {"model": None}, "paddle": {"model_name_or_path": None}},
@@ -78,6 +83,7 @@ _OF_ROWS: dict[Stack, dict[str, str]] = {
         "masking": "use_template template_backend split_multi_turn encode_one_turn mask_history_eos",
     },
 }
+_OTHER_TERMS = ("mtp_num_layers", "num_nextn_predict_layers", "dsa_indexer_loss_coeff", "moe_z_loss_coeff")
 # These change no logic by themselves. What they do change, the run shows.
 _HARMLESS = {"seed", "padding_free", "deterministic_mode", "use_accuracy_compatible"}
 
@@ -94,11 +100,12 @@ def advise(
     """Give the findings their keys, and yield a finding for each difference that none of them shows."""
     shown: set[str] = set()
     for finding in findings:
-        if related := next((each for each in differences if _shows(finding, each)), None):
+        topic = _topic(finding, recipes)
+        if related := next((each for each in differences if _shows(finding, topic, each)), None):
             finding.recipe = _keys(related, recipes)
             shown.add(related.name)
         elif not finding.recipe:
-            finding.recipe = _built_in(_topic(finding), recipes)
+            finding.recipe = _built_in(topic, recipes)
     sides = {str(recipe.stack): side for side, recipe in recipes.items()}
     for each in differences:
         if each.name not in shown | _HARMLESS:
@@ -108,20 +115,21 @@ def advise(
             yield finding
 
 
-def _topic(finding: Finding) -> str:
+def _topic(finding: Finding, recipes: Mapping[str, Recipe]) -> str:
     """Its cause, or something narrower where the place matters too."""
     if finding.cause_kind == "buffer" and finding.tensor.endswith(("correction_bias", "expert_bias")):
         return "router_bias"
     if (finding.cause_kind, finding.name, finding.phase) == ("narrow-dtype", "loss", "backward"):
         return "loss_gradient_dtype"
-    return finding.cause_kind
+    has_other_terms = any(not same(each.given.get(key, 0), 0) for each in recipes.values() for key in _OTHER_TERMS)
+    return "auxiliary_loss" if finding.cause_kind == "term" and not has_other_terms else finding.cause_kind
 
 
-def _shows(finding: Finding, difference: Difference) -> bool:
+def _shows(finding: Finding, topic: str, difference: Difference) -> bool:
     if finding.cause_kind == "optimizer":
         return difference.name in _ADAM and _ADAM[difference.name] in finding.cause
-    in_time = difference.phase == "load" or difference.step <= finding.step
-    return in_time and difference.name in _SHOWN_BY.get(_topic(finding), ())
+    in_time = topic != "schedule" or difference.step <= finding.step
+    return in_time and difference.name in _SHOWN_BY.get(topic, ())
 
 
 def _keys(difference: Difference, recipes: Mapping[str, Recipe]) -> dict[str, RecipeKey]:

@@ -92,7 +92,7 @@ def _order(a: SideRows, b: SideRows, partners: dict[int, int]) -> Iterator[_Foun
     start = _common_length(a.rows[row].tokens, b.rows[row].tokens)
     texts = _excerpt(a.rows[row], start), _excerpt(b.rows[row], start)
     alone = len(a.rows) - len(partners)
-    rest = f"; {alone} of {len(a.rows)} rows were on one side only, and so were not compared" if alone else ""
+    rest = f"; {alone} of {len(a.rows)} rows are on one side only" if alone else ""
     for keeper, dropper, seen in ((a, b, partners.keys()), (b, a, set(partners.values()))):
         size, limit = len(keeper.rows[row].tokens), dropper.max_length
         if row not in seen and limit and (size > limit or size == limit == keeper.max_length):

@@ -14,11 +14,13 @@ from alignment.folders.directory import INPUTS
 from alignment.recipes import advice, batches, datasets
 from alignment.recipes.check import compare_recipes
 from alignment.recipes.effects import EFFECTS
-from alignment.recipes.recipe import Recipe, Value
+from alignment.recipes.recipe import Recipe
 from alignment.recipes.report import Difference
+from alignment.recipes.schedules import compare_schedules
 from alignment.report.wording import count
 from alignment.result import Change, Finding
 from alignment.run.runner import Runner
+from alignment.spec.drawn import Drawn
 
 # Keys whose change leaves a part of the user's real run untested.
 _GAPS = {
@@ -27,7 +29,6 @@ _GAPS = {
     "fp8": "{side}'s fp8 was turned off",
     "fp8_format": "{side}'s fp8 was turned off",
 }
-_IN_STEPS = {"warmup_steps", "decay_steps"}
 
 
 class RecipeRun:
@@ -45,25 +46,43 @@ class RecipeRun:
         """Also writes the batches that both sides then train on."""
         if not self._sides:
             return
-        train, names = self._runner.plan.case.train, list(self._sides)
-        if len(names) > 1:
+        train, first = self._runner.plan.case.train, next(iter(self._sides))
+        if len(self._sides) > 1:
             self._compare_settings()
-        drawn = self._runner.draw(names)
+        drawn = self._runner.draw("data", {side: {} for side in self._sides})
         shape = train.steps, train.microbatches, train.micro_batch_size
         write_drawn_batches(drawn[0].rows, shape, self._runner.directory / INPUTS / "batches.npz")
-        if len(names) > 1:
-            limits = [side.settings["max_length"].value for side in self._sides.values()]
-            first, second = map(batches.SideRows, names, (each.rows for each in drawn), limits)
-            self._data = batches.compare_batches(first, second, train.micro_batch_size, train.microbatches)
-            in_files, unread = datasets.compare_files(self._recipes, 0 if self._data else len(first.rows))
-            self._data += in_files
-            self.untested += unread
-            self._compare_lengths([each.steps for each in drawn])
-        if self._data or len(names) == 1:
-            self.notes.append(f"both sides trained on {names[0]}'s batches, so that the data hides no other difference")
+        if len(self._sides) > 1:
+            self._compare_data(drawn)
+        if recipes := self._one_of_each():
+            paddle, swift = drawn if self._recipes[first].stack == "paddle" else drawn[::-1]
+            known, ranks = {each.name for each in self._differences}, self._runner.plan.case.world_size
+            self._differences += compare_schedules(recipes, (paddle, swift), known, ranks)
+        if self._data or len(self._sides) == 1:
+            self.notes.append(f"both sides trained on {first}'s batches, so that the data hides no other difference")
         else:
-            rows = count(len(drawn[0].rows), "row")
-            self.notes.append(f"the first {rows} have the same tokens and labels on both sides")
+            self.notes.append(
+                f"the first {count(len(drawn[0].rows), 'row')} have the same tokens and labels on both sides"
+            )
+
+    def _compare_data(self, drawn: Sequence[Drawn]) -> None:
+        self._data = self._compare_rows(drawn)
+        shuffles = any(side.settings["shuffle"].value for side in self._sides.values())
+        if shuffles and (order := [each for each in self._data if each.cause_kind == "order"]):
+            keys = {side: advice.IN_ORDER[recipe.stack] for side, recipe in self._recipes.items()}
+            in_order = self._compare_rows(self._runner.draw("data_in_order", keys))
+            for finding in in_order:
+                finding.cause = f"with shuffling off, {finding.cause}"
+            self._data = [*order, *in_order]
+        in_files, unread = datasets.compare_files(self._recipes, 0 if self._data else len(drawn[0].rows))
+        self._data += in_files
+        self.untested += unread
+
+    def _compare_rows(self, drawn: Sequence[Drawn]) -> list[Finding]:
+        train = self._runner.plan.case.train
+        limits = [side.settings["max_length"].value for side in self._sides.values()]
+        first, second = map(batches.SideRows, self._sides, (each.rows for each in drawn), limits)
+        return batches.compare_batches(first, second, train.micro_batch_size, train.microbatches)
 
     def _compare_settings(self) -> None:
         if not (recipes := self._one_of_each()):
@@ -80,23 +99,6 @@ class RecipeRun:
             )
         if unknown := [name for name in report.open if name not in EFFECTS and name != "template"]:
             self.untested.append(f"only these few steps show what these keys do: {', '.join(unknown)}")
-
-    def _compare_lengths(self, steps: Sequence[int]) -> None:
-        """Only now is it known how many steps the epochs have, and so how long a warm-up is that is a share of them."""
-        explained = any(each.name in ("steps", "epochs", "global_batch_size") for each in self._differences)
-        if steps[0] != steps[1] and not explained:
-            values = {side: Value(number, "") for side, number in zip(self._sides, steps, strict=True)}
-            effect = "one run has fewer steps, and so a shorter schedule"
-            self._differences.append(Difference(min(steps) + 1, "load", "total_steps", effect, values))
-        elif not explained and (recipes := self._one_of_each()):
-            length: dict[str, dict[str, int | None]] = {
-                "paddle": {"max_steps": steps[0]},
-                "swift": {"train_iters": steps[0], "num_train_epochs": None},
-            }
-            paddle, swift = (recipe.with_keys(length[recipe.stack]) for recipe in recipes)
-            again = compare_recipes((paddle, swift), world_size=self._runner.plan.case.world_size).findings
-            known = {each.name for each in self._differences}
-            self._differences += [each for each in again if each.name in _IN_STEPS - known]
 
     def _one_of_each(self) -> tuple[Recipe, Recipe] | None:
         by_stack = {recipe.stack: recipe for recipe in self._recipes.values()}

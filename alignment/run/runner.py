@@ -8,7 +8,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -111,9 +111,9 @@ class Runner:
             for each, dump in zip(requests, dumps, strict=True)
         ]
 
-    def draw(self, sides: Sequence[str]) -> list[Drawn]:
-        """The rows that each side's recipe gives by itself."""
-        return self._together([functools.partial(self._draw, side) for side in sides])
+    def draw(self, label: str, keys: Mapping[str, dict[str, Any]]) -> list[Drawn]:
+        """The rows that each of these sides' recipes gives by itself, with some keys changed."""
+        return self._together([functools.partial(self._draw, Request(side, label), keys[side]) for side in keys])
 
     def _together(self, tasks: Sequence[Callable[[threading.Event], T]]) -> list[T]:
         """The first failure stops the other workers, and is the one that is raised."""
@@ -127,13 +127,11 @@ class Runner:
                 cancel.set()
         return [future.result() for future in futures]
 
-    def _draw(self, name: str, cancel: threading.Event) -> Drawn:
+    def _draw(self, request: Request, keys: dict[str, Any], cancel: threading.Event) -> Drawn:
         """In one process and in float32, which give the same rows and are the quickest to start."""
-        request = Request(name, "data")
-        folder = self.directory / request.folder
-        job = dataclasses.replace(
-            self._job(request), parallel=Parallel(), lift=False, dtype="float32", draw_to=str(folder / _ROWS)
-        )
+        name, folder, job = request.side, self.directory / request.folder, self._job(request)
+        job = dataclasses.replace(job, options=job.options | keys, draw_to=str(folder / _ROWS))
+        job = dataclasses.replace(job, parallel=Parallel(), lift=False, dtype="float32")
         write_atomic(folder / JOB_FILE, job.to_file())
         side = dataclasses.replace(self.prepared[name], world_size=1, hosts=self.prepared[name].hosts[:1])
         try:

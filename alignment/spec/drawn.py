@@ -20,11 +20,12 @@ class Row(NamedTuple):
 class Drawn(NamedTuple):
     rows: list[Row]  # in the order in which the trainer takes them
     steps: int  # of the whole run, which may follow from the size of the data
+    rates: list[tuple[int, float]]  # steps from all over the run, each with the scheduler's learning rate
 
     def write(self, path: Path) -> None:
-        write_atomic(path, json.dumps({"steps": self.steps, "rows": [row._asdict() for row in self.rows]}))
+        write_atomic(path, json.dumps(self._asdict() | {"rows": [row._asdict() for row in self.rows]}))
 
     @classmethod
     def read(cls, path: Path) -> Drawn:
         record = json.loads(path.read_bytes())
-        return cls([Row(**row) for row in record["rows"]], record["steps"])
+        return cls([Row(**row) for row in record["rows"]], record["steps"], list(map(tuple, record["rates"])))

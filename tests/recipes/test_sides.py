@@ -17,9 +17,11 @@ from alignment.recipes.advice import advise, is_overruled
 from alignment.recipes.check import compare_recipes
 from alignment.recipes.datasets import compare_files
 from alignment.recipes.recipe import defaults
+from alignment.recipes.schedules import compare_schedules
 from alignment.result import Finding
 from alignment.run.jobs import job_of
 from alignment.run.recipe_run import sort_known
+from alignment.spec.drawn import Drawn
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -180,6 +182,20 @@ def test_the_fused_cross_entropy_is_one_finding_with_its_key(pair):
     finding = Finding(step=1, phase="backward", name="loss", cause="", cause_kind="narrow-dtype")
     assert "recipe.loss_gradient_dtype" not in advised(loaded, finding)
     assert [(key.key, key.aligned) for key in finding.recipe.values()] == [("cross_entropy_loss_fusion", False)]
+
+
+def test_schedules_are_compared_over_the_whole_run(pair):
+    recipes = tuple(side.recipe for side in pair().recipes.values())[::-1]
+    rates = [(step, 1e-4 / step) for step in range(1, 101)]
+    late = [(step, rate * (1 + 1e-3 * (step >= 70))) for step, rate in rates]
+
+    def compared(ours, known=()):
+        return [(each.name, each.step) for each in compare_schedules(recipes, (ours, Drawn([], 100, rates)), known, 1)]
+
+    assert compared(Drawn([], 100, rates)) == []
+    assert compared(Drawn([], 100, late)) == [("learning_rates", 70)]
+    assert compared(Drawn([], 99, rates[:-1])) == [("total_steps", 100)]
+    assert compared(Drawn([], 99, rates[:-1]), {"epochs"}) == []
 
 
 def test_only_a_whole_number_of_warm_up_steps_is_advised(pair):

@@ -59,13 +59,15 @@ def test_ordinary_bf16_recipes_give_their_real_differences_and_no_other(cli, exa
     assert files_of_the_user() == before
 
 
-def test_a_fault_is_found_behind_another_template(cli, example):
+def test_a_fault_is_found_behind_another_order_and_template(cli, example):
     example("glm45")
     Path("gelu.py").write_text(GELU)
-    settings = ("precision=lifted", "train.steps=1", "sides.paddle.patch=gelu.py")
+    settings = ["precision=lifted", "train.steps=1", "sides.paddle.patch=gelu.py"]
+    settings += ["sides.torch.options.dataset_shuffle=true", "sides.paddle.options.num_cycles=3"]
     done = cli("run", "swift.yaml", "paddle.yaml", "--json", *(word for each in settings for word in ("--set", each)))
-    template, masking, fault = done.json["findings"][:3]
-    assert (template["cause_kind"], masking["cause_kind"]) == ("template", "masking")
+    order, template, masking, fault, *later = done.json["findings"]
+    assert [each["cause_kind"] for each in (order, template, masking)] == ["order", "template", "masking"]
+    assert ("recipe.learning_rates", 4) in [(each["name"], each["step"]) for each in later]
     assert template["text"]["paddle"].startswith('"[gMASK]<sop>" >> "[gMASK]<sop><|user|>')
     assert (fault["phase"], fault["name"], fault["isolated"]) == ("forward", "model.layers.0.mlp", True)
 

@@ -48,12 +48,22 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
     mtp = any(int(copy.get(key) or 0) for key in ("num_nextn_predict_layers", "mtp_num_layers"))
     patches.install(copy.note, cpu=job.device == "cpu", lifted=job.lift, mtp=mtp)
     if job.draw_to:
-        wrap(SFTTrainer, "train")(lambda _, self, **options: data.draw(job, _own(self), int(self.args.max_steps)))
+        wrap(SFTTrainer, "train")(lambda _, trainer, **options: _draw(job, trainer))
     else:
         _train_on_shared_batches(job, ready)
     with done_by("PaddleFormers", "run this recipe"), contextlib.suppress(data.Enough):
         run_tuner(dict(copy.keys))
     return facts | {"optimizer": "paddle", "changes": copy.changes}
+
+
+def _draw(job: Job, trainer: Any) -> None:
+    scheduler = trainer.create_scheduler(all_steps := int(trainer.args.max_steps))
+
+    def rate_after(steps: int) -> Any:
+        scheduler.last_epoch = steps
+        return scheduler.get_lr()
+
+    data.draw(job, _own(trainer), all_steps, rate_after)
 
 
 def _own(trainer: Any) -> Iterator[Row]:

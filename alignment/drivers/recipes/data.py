@@ -13,6 +13,7 @@ from alignment.spec.job import Batch, Job
 
 _BROKEN = "\ufffd"
 _MOST_TOKENS_A_CHARACTER = 4
+_RATES = 1000
 
 
 class Enough(BaseException):
@@ -30,14 +31,15 @@ def pieces(tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> lis
     return texts
 
 
-def draw(job: Job, rows: Iterable[Row], all_steps: int) -> None:
-    """Write the rows of the run's first steps, and end the run."""
+def draw(job: Job, rows: Iterable[Row], all_steps: int, rate_after: Callable[[int], float]) -> None:
+    """Write the rows of the run's first steps and a sample of its learning rates, and end the run."""
     wanted = job.recipe.steps * job.recipe.microbatches * job.recipe.micro_batch_size
     if all_steps < job.recipe.steps:
         raise AlignError(f"its whole run has {all_steps} steps; lower train.steps, or give it more data")
     if len(taken := list(itertools.islice(rows, wanted))) < wanted:
         raise AlignError(f"its data gives {len(taken)} rows, and {job.recipe.steps} steps need {wanted}")
-    Drawn(taken, all_steps).write(Path(job.draw_to))
+    done = sorted({*range(0, all_steps, max(1, all_steps // _RATES)), all_steps - 1})
+    Drawn(taken, all_steps, [(each + 1, float(rate_after(each))) for each in done]).write(Path(job.draw_to))
     raise Enough
 
 

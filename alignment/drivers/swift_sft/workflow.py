@@ -38,7 +38,7 @@ def run(job: Job, ready: Ready) -> list[dict[str, Any]]:
     argv = [str(copy.write(Path(job.out).parent))]
     parse_yaml_args(argv)
     if job.draw_to:
-        wrap(MegatronTrainer, "train_step")(lambda _, self, own: data.draw(job, _own(self, own), self.args.train_iters))
+        wrap(MegatronTrainer, "train_step")(lambda _, trainer, batches: _draw(job, trainer, batches))
     else:
         _train_on_shared_batches(job, functools.partial(_keep_settings, copy, ready) if widened else ready)
     with done_by("ms-swift", "run this recipe"), contextlib.suppress(data.Enough):
@@ -60,6 +60,16 @@ def _keep_settings(copy: Copy, ready: Ready, chunk: Any) -> None:
     for name, value in float32.keep_half_precision_settings(chunk.config).items():
         copy.note(OVERRULED, name, None, value)
     ready(chunk)
+
+
+def _draw(job: Job, trainer: Any, batches: Iterator[dict[str, Any]]) -> None:
+    scheduler = trainer.opt_param_scheduler
+
+    def rate_after(steps: int) -> Any:
+        scheduler.num_steps = steps * trainer.args.global_batch_size
+        return scheduler.get_lr({})
+
+    data.draw(job, _own(trainer, batches), trainer.args.train_iters, rate_after)
 
 
 def _own(trainer: Any, batches: Iterator[dict[str, Any]]) -> Iterator[Row]:
