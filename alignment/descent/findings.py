@@ -25,7 +25,7 @@ def descend(
 ) -> None:
     """`traces` has the reference's first. A cause that a hypothesis has proved is kept."""
     error = next((row.error for row in finding.rows if row.key == key), finding.rel_l2 or 0.0)
-    distance = None if precision == "lifted" and finding.is_fault else (finding.rel_l2 or 0) / 4 * finding.is_fault
+    distance = _native_distance(finding, precision)
     a, b = (Parting(each, backward=key.phase == "backward") for each in _sharings(traces, key, distance, deadline))
     leads: list[list[Operation]] = [[], []]
     if not finding.is_fault:
@@ -45,6 +45,13 @@ def descend(
         _show(finding, parting, code, code.places(likely, (parting.side[each] for each in suspects.possible(parting))))
     if not finding.source:
         finding.source_note = f"no traced operation leads to {key.name}"
+
+
+def _native_distance(finding: Finding, precision: Precision) -> float | None:
+    """How far apart two whole tensors may be and count as one. None where float64 lets single numbers be paired."""
+    if not finding.is_fault:
+        return 0.0
+    return None if precision == "lifted" else (finding.rel_l2 or 0.0) / 4
 
 
 def _sharings(traces: Mapping[str, Trace], key: Key, distance: float | None, deadline: float) -> Sequence[Sharing]:

@@ -19,7 +19,7 @@ class Parting:
         self.sharing, self.side = sharing, sharing.ours
         self.in_question = self._of_backward() if backward else set(self.side.operations)
         self._is_own = functools.cache(self._is_own_value)
-        starts = [each for end in self.side.ends for each in (end, *self.chosen_from([end], whatever_it_is=True))]
+        starts = [each for end in self.side.ends for each in (end, *self.chosen_from([end], also_alike=True))]
         # The values that only this side has, in the order of execution.
         self.own = list(filter(self._is_own, self.walk(starts, lambda n: self._is_own(n) or self._is_unlike(n))))
         self.first = [each for each in self.own if not any(map(self._is_own, self._sources(each)))]
@@ -28,8 +28,10 @@ class Parting:
     def _of_backward(self) -> set[int]:
         """The forward pass was right, so what it kept for the backward pass is not in question. Plain factors are."""
         side, found = self.side, set(self.side.gradients)
+        factors: set[int] = set()
         for number, each in side.operations.items():
-            is_factor = not each.shape and not any(side[operand].shape for operand in each.operands)
+            if is_factor := not each.shape and factors.issuperset(each.operands):
+                factors.add(number)
             is_computed = each.scale and (side.kind(number) not in MOVES or found.intersection(each.operands))
             if is_factor or (is_computed and each.lines):
                 found.add(number)
@@ -62,10 +64,10 @@ class Parting:
         """Whether it is a mask, or indices, that the other side lacks."""
         return self.side.is_discrete(number) and not self.sharing.is_arranged_alike(number)
 
-    def chosen_from(self, choices: Iterable[int], *, whatever_it_is: bool = False) -> list[int]:
-        """The numbers behind those masks and indices that the other side lacks."""
+    def chosen_from(self, choices: Iterable[int], *, also_alike: bool = False) -> list[int]:
+        """The numbers behind those masks and indices that the other side lacks, or behind all of them."""
         side = self.side
-        discrete = self.walk(choices, side.is_discrete if whatever_it_is else self._is_unlike)
+        discrete = self.walk(choices, side.is_discrete if also_alike else self._is_unlike)
         return [each for number in discrete for each in side[number].operands if not side.is_discrete(each)]
 
     def _sources(self, number: int) -> list[int]:

@@ -30,7 +30,8 @@ class Scaling(NamedTuple):
 def likely(ours: Parting, theirs: Parting) -> list[int]:
     """The operations that the values point to, the most likely to be at fault first."""
     side = ours.side
-    if not any(map(ours.sharing.is_shared, side.operations)):  # then the first operation means nothing
+    is_traced = any(each.lines for each in theirs.side.operations.values())
+    if not (is_traced or any(map(ours.sharing.is_shared, side.operations))):  # then the first operation means nothing
         return [*reversed(ours.own), *side.ends]
     choosing, bookkeeping = _choosing(ours, theirs)
     if not ours.own and (ranking := [n for n in ours.walk(side.ends, side.is_discrete) if side.kind(n) in _RANKING]):
