@@ -158,7 +158,7 @@ def _extra(a: Parting, b: Parting) -> Shown | None:
             return None
         if not is_filter and _steps(a) != _steps(b) + Counter([(b.side.kind(y), _constants(b, y))]):
             return None
-    elif _steps(a) or not _ends_with(b, a, given[0]):
+    elif is_filter or _steps(a) or not _ends_with(b, a, given[0]):  # `b` may apply its mask just after the tap
         return None
     if is_filter and kind not in ("relu", "clip"):
         return Shown("mask", f"{a.side.name} applies a mask here and {b.side.name} does not")

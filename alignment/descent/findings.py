@@ -42,6 +42,7 @@ def descend(
     for parting, other, lead in zip((a, b), (b, a), leads, strict=True):
         lead += [parting.side[each] for each in suspects.first_nan(parting.side)]
         likely = [*lead, *(parting.side[each] for each in suspects.likely(parting, other))]
+        likely[1:1] = suspects.wrong_operands(parting)[:1]
         _show(finding, parting, code, code.places(likely, (parting.side[each] for each in suspects.possible(parting))))
     if not finding.source:
         finding.source_note = f"no traced operation leads to {key.name}"

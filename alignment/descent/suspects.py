@@ -14,10 +14,12 @@ import numpy as np
 from alignment.descent.kinds import PLAIN
 from alignment.descent.parting import Parting
 from alignment.descent.sharing import Side
+from alignment.dump.operations import Operation
 
 # Each library has its own way to turn a choice into indices, so these are unlike the other side's even when right.
 _BOOKKEEPING = ("one_hot", "nonzero", "sort", "argsort", "scatter", "cumsum", "topk")
 _RANKING = ("topk", "sort", "argsort", "argmax")
+_MANY_ZEROS = 0.2  # as a share of the elements
 _SHIFTS = ("roll", "flip")  # no layout needs them
 _ARITHMETIC = ("add", "subtract", "slice", *_SHIFTS)  # where an offset would be
 
@@ -39,17 +41,25 @@ def likely(ours: Parting, theirs: Parting) -> list[int]:
     scaled, misplaced = scaling(ours), _misplaced(ours, theirs)
     factors = [*scaled.constants, *scaled.changes[:1]]
     leading = [each for each in ours.first if not ours.is_doubtful(each)] or factors or ours.first
-    best = leading[:1]
-    alike = [each for each in theirs.first if best and theirs.side.kind(each) == side.kind(best[0])]
-    if best and not alike:  # the sides may only take their steps in another order, and the fault lie in the next one
+    if not leading:  # it computes nothing new: numbers are lost or out of place, or the module is called wrongly
+        return [*_zeroing(ours)[:1], *misplaced[:1], *choosing[:1], *side.ends[:1], *misplaced[1:]]
+    best, choosing = leading[:1], [*choosing[:1], *_zeroing(ours)[:1]]
+    alike = [each for each in theirs.first if theirs.side.kind(each) == side.kind(best[0])]
+    if not alike:  # the sides may only take their steps in another order, and the fault lie in the next one
         shifts = [each for each in misplaced[:1] if side.kind(each) in _SHIFTS]
         later = [*ours.after(best[0])[:1], *misplaced[:1]]
-        return [*best, *shifts, *choosing[:1], *leading, *factors, *later, *bookkeeping[:1]]
+        return [*best, *shifts, *choosing, *leading, *factors, *later, *bookkeeping[:1]]
     # Both do the same thing, so their operands differ: perhaps only in where the same numbers stand.
-    is_same = not best or any(side[best[0]].constants == theirs.side[each].constants for each in alike)
+    is_same = any(side[best[0]].constants == theirs.side[each].constants for each in alike)
     is_moved = is_same and any(map(ours.sharing.partners, misplaced[:1]))
     best = [*misplaced[:1], *best] if is_moved else [*best, *misplaced[:1]]
-    return [*best, *choosing[:1], *leading, *factors, *bookkeeping[:1], *misplaced[1:], *choosing[1:2]]
+    return [*best, *choosing, *leading, *factors, *bookkeeping[:1], *misplaced[1:]]
+
+
+def wrong_operands(ours: Parting) -> list[Operation]:
+    """The calls that gave the first operation a tensor which the other side does not use here."""
+    given = (each for number in ours.first[:1] for each in ours.operands(number) if not ours.sharing.is_shared(each))
+    return [Operation("result", ours.side[each].tapped_at) for each in given if not ours.side[each].scale]
 
 
 def first_nan(side: Side) -> list[int]:
@@ -104,6 +114,22 @@ def _misplaced(ours: Parting, theirs: Parting) -> list[int]:
     moves = filter(is_move, ours.walk(unlike, lambda each: is_move(each) or carries_disorder(each)))
     order = dict.fromkeys(_SHIFTS, -1) | {"transpose": 1, "reshape": 2, "copy": 3, "cast": 3}
     return sorted(moves, key=lambda n: (order.get(side.kind(n), 0), sharing.is_arranged_alike(n), -n))
+
+
+def _zeroing(ours: Parting) -> list[int]:
+    """The operations that put zeros where the other side has numbers, the latest first. What is left stays shared."""
+    side = ours.side
+
+    def zeros(number: int) -> float:
+        return 0.0 if (values := side[number].values) is None else float(np.mean(values == 0))
+
+    def loses(number: int) -> bool:
+        given = ours.operands(number)
+        is_written = side.kind(number) in ("masked_fill", "where", "copy", "scatter", "fill")
+        return is_written and bool(given) and zeros(number) > max(map(zeros, given)) + _MANY_ZEROS
+
+    found = (each for each in reversed(side.operations) if each in ours.in_question and side[each].lines)
+    return [each for each in found if loses(each) and not ours.sharing.partners(each)]
 
 
 def _used(parting: Parting) -> list[int]:

@@ -38,6 +38,7 @@ class Operation:
     scale: float = 0.0  # in a backward pass, the gradient of a counted token's loss; otherwise 0
     thinning: int = 0  # `values` has only the elements that `thinned` keeps at this level
     cut: bool = False  # it keeps the gradient from its operand
+    tapped_at: tuple[Line, ...] = ()  # the lines of the call of the module whose tap passed it on
     values: np.ndarray | None = field(default=None, repr=False)  # None: not seen, or not kept
 
 
@@ -102,6 +103,7 @@ def _append(trace: Trace, arrays: Mapping[str, np.ndarray]) -> None:
             replace(
                 read,
                 lines=tuple(Line(*each) for each in read.lines),
+                tapped_at=tuple(Line(*each) for each in read.tapped_at),
                 operands=tuple(first + each for each in read.operands),
                 constants=tuple(read.constants),
                 shape=tuple(read.shape),

@@ -84,6 +84,19 @@ def test_a_mask_on_one_side(compare):
     assert finding.source["left"][0].op == "masked_fill"
 
 
+def test_a_mask_at_the_very_end_is_no_cause_since_the_other_side_may_apply_its_own_next(compare):
+    finding = compare(lambda ops, x, w: ops.matmul(x, w), lambda ops, x, w: ops.where(FUTURE, 0, ops.matmul(x, w)))
+    assert (finding.cause_kind, finding.source["right"][0].op) == ("unknown", "where")
+
+
+def test_zeros_are_found_although_all_other_numbers_stay_shared(compare):
+    def losing(ops, x, w):
+        gate = ops.where(FUTURE, 0, ops.silu(x))  # here
+        return ops.mul(gate, w)
+
+    assert rank(compare(lambda ops, x, w: ops.swiglu(x, w), losing)) == 1
+
+
 def test_another_mask_is_not_called_a_missing_one_and_its_line_is_given(compare):
     def shifted(ops, x, w):
         mask = ops.roll(FUTURE, 1, 0)  # here

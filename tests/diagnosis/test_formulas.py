@@ -271,6 +271,15 @@ def test_a_gradient_norm_that_leaves_out_one_ranks_experts(wide):
     assert wide.cause("optimizer").text == text
 
 
+def test_a_gradient_norm_that_counts_copies(wide):
+    squares = [np.square(wide.add("grad", f"{name}.weight", wide.normal(8, 8))).sum() for name in "abcd"]
+    for name in "ac":
+        tensor = wide.dumps[0].tensors[Key(1, None, "grad", f"{name}.weight")]
+        tensor.copies.append((tensor.pieces[0], tensor.pieces[0]))
+    wide.add("optimizer", "optimizer.grad_norm", np.sqrt(sum(squares) + sum(squares[::2])), np.sqrt(sum(squares)))
+    assert "each replicated weight counted on every rank that holds it on torch" in wide.cause("optimizer").text
+
+
 def _cross_entropy(logits, labels, smoothing=0.0):
     losses = np.log(np.exp(logits).sum(-1, keepdims=True)) - logits
     picked = np.take_along_axis(losses, np.maximum(labels, 0)[..., None], -1)[..., 0]

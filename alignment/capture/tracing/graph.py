@@ -13,7 +13,7 @@ import numpy as np
 
 from alignment.capture.adapter import Adapter
 from alignment.dump.dtypes import decode
-from alignment.dump.operations import MOST_VALUES, Operation, thinned
+from alignment.dump.operations import MOST_VALUES, Line, Operation, thinned
 
 _MOST_BYTES = 1 << 29  # of values in memory; the oldest make room
 _HASHED = 1 << 10  # elements, beside the sum of all
@@ -46,7 +46,7 @@ class Graph:
         self.scale = 0.0  # for the operations to come
         self._adapter = adapter
         self._makers: dict[Hashable, int] = {}  # by content, the latest
-        self._passed_on: dict[Hashable, str] = {}  # by content, the tap
+        self._passed_on: dict[Hashable, Operation] = {}  # by content, the first tap
         self._numbers: dict[str, int] = {}  # by their digits, so that a NaN is found too
         self._writes: list[_Write] = []
         self._cuts: dict[int, _Cut] = {}
@@ -84,7 +84,7 @@ class Graph:
         if (known := self.maker(seen)) is not None:
             return known
         tap = self._passed_on.get(seen.content)
-        return self.add(Operation(tap) if tap else self._through_memory(tensor) or Operation(""), seen)
+        return self.add(tap or self._through_memory(tensor) or Operation(""), seen)
 
     def operands(self, tensors: Iterable[Any], constants: Iterable[float] = ()) -> tuple[int, ...]:
         found = [*map(self.operand, tensors), *map(self.number, constants)]
@@ -102,8 +102,8 @@ class Graph:
         return self._numbers.get(value.hex()) if float(f"{value:.6g}") != value else None
 
     def result(self, call: Operation, tensor: Any, *, in_place: bool = False) -> None:
-        """A result that only repeats the one operand is no new value."""
-        if (seen := self.see(tensor)) and (self.maker(seen),) != call.operands:
+        """A result that only repeats the one operand is no new value, unless it was written into another tensor."""
+        if (seen := self.see(tensor)) and (in_place or (self.maker(seen),) != call.operands):
             number = self.add(call, seen)
             if in_place:
                 self._writes.append(_Write(*self._span(tensor), number, tensor))
@@ -127,11 +127,11 @@ class Graph:
     def add_number(self, call: Operation, value: float) -> int:
         return self.add(call, Seen(value, np.array(value, np.float64), "float64"))
 
-    def pass_on(self, tensor: Any, tap: str) -> None:
+    def pass_on(self, tensor: Any, tap: str, lines: tuple[Line, ...] = ()) -> None:
         """Both sides go on from this value, so what led to it is of no further concern."""
         if seen := self.see(tensor):
             self._makers.pop(seen.content, None)
-            self._passed_on[seen.content] = tap
+            self._passed_on.setdefault(seen.content, Operation(tap, tapped_at=lines))
 
     def forget(self) -> None:
         """Whatever comes next starts afresh."""

@@ -101,7 +101,7 @@ class Tracer:
             for key in self._regions.keys() & keys:
                 if key not in self._ends and (seen := graph.see(tensor)):
                     handed = Operation("argument", calling_lines(), graph.operands([tensor]))
-                    is_argument = key.kind in ("input", "choice")  # the wrong tensor may have been handed over
+                    is_argument = key.kind in ("input", "output", "choice")  # the call itself may be at fault
                     self._ends[key] = [graph.add(handed, seen)] if is_argument else list(handed.operands)
             for key in self._backward_through(keys[0]):
                 self._ends.setdefault(forward_of(key), []).extend(graph.operands([tensor]))
@@ -109,7 +109,7 @@ class Tracer:
             if key.kind == "grad" and not self._updating:
                 self._updating, self._start = True, len(graph.operations)
             if passed is not tensor and self._is_used(key):
-                graph.pass_on(passed, f"{key.name} ({key.kind})")
+                graph.pass_on(passed, f"{key.name} ({key.kind})", calling_lines())
         return passed
 
     def pass_on_parts(self, gradients: Sequence[Any]) -> None:
@@ -122,7 +122,8 @@ class Tracer:
         """The wanted gradients whose module has this tensor in its forward pass."""
         for key, origin in self._origins.items() if tap.kind in ("input", "output") else ():
             module = origin.rpartition(".")[0] if key.kind == "grad" and origin == key.name else origin
-            is_inside = f"{tap.name}.".startswith(f"{module}.") and (tap.name, tap.kind) != (module, "input")
+            is_inside = f"{tap.name}.".startswith(f"{module}.")
+            is_inside &= key.kind == "input_grad" or (tap.name, tap.kind) != (module, "input")
             is_inside &= (tap.name, f"{tap.kind}_grad") != (key.name, key.kind)
             if key.phase == "backward" and is_inside and tap.micro == (key.micro or 0):
                 yield key
@@ -136,6 +137,7 @@ class Tracer:
         if key in self._regions and self._step:
             end = self.graph.number(value := float(value))
             if end is None or not self.graph.operations[end].lines:
-                parts = parts_of(value, self.graph.operations, self._start)
+                is_given = key.name.endswith(".lr")  # a schedule has set it before the step
+                parts = () if is_given else parts_of(value, self.graph.operations, self._start)
                 end = self.graph.add_number(Operation("", operands=parts), value)
             self._ends[key] = [end]

@@ -93,17 +93,22 @@ def _norm_formulas(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
     if not grads or sum(tensor.size for tensor in grads) > MAX_GRADIENT_ELEMENTS:
         return
     total, groups, held = 0.0, defaultdict[str, float](float), defaultdict[str, float](float)
+    copied = 0.0
     has_ranks = any(piece.rank for tensor in view.dump.tensors.values() for piece in tensor.pieces)
     for tensor in grads:
         square, names = _squares(tensor), _groups(tensor.key.name, len(tensor.shape))
         total += square
+        own = view.dump.tensors.get(tensor.key, tensor)
+        copied += sum(_squares(own.part(piece)) for piece, _ in own.copies)
         for name in names:
             groups[name] += square
-        for rank, part in _squares_by_rank(view.dump.tensors.get(tensor.key, tensor)) if has_ranks else ():
+        for rank, part in _squares_by_rank(own) if has_ranks else ():
             for which in ("what", *(f"the part of {name} that" for name in names if name.startswith("*"))):
                 held[f"{which} rank {rank} holds"] += part
     yield "over all gradients", math.sqrt(total)
     yield "squared", total
+    if copied > 1e4 * pair.roundoff * total:
+        yield "with each replicated weight counted on every rank that holds it", math.sqrt(total + copied)
     for name, square in (groups | held).items():
         # A group too small to show in the norm would match any small difference.
         if square / total > 1e4 * pair.roundoff and square < total:
