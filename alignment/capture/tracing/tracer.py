@@ -122,9 +122,9 @@ class Tracer:
         """The wanted gradients whose module has this tensor in its forward pass."""
         for key, origin in self._origins.items() if tap.kind in ("input", "output") else ():
             module = origin.rpartition(".")[0] if key.kind == "grad" and origin == key.name else origin
-            is_inside = f"{tap.name}.".startswith(f"{module}.")
-            is_inside &= key.kind == "input_grad" or (tap.name, tap.kind) != (module, "input")
-            is_inside &= (tap.name, f"{tap.kind}_grad") != (key.name, key.kind)
+            # The gradient of a tensor is not affected by how that tensor was made, unless that has cut it off.
+            is_before = (tap.name, tap.kind) in ((module, "input"), (key.name, "output")) and key.kind != "input_grad"
+            is_inside = f"{tap.name}.".startswith(f"{module}.") and not is_before
             if key.phase == "backward" and is_inside and tap.micro == (key.micro or 0):
                 yield key
 

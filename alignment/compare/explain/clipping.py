@@ -93,13 +93,15 @@ def _norm_formulas(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
     if not grads or sum(tensor.size for tensor in grads) > MAX_GRADIENT_ELEMENTS:
         return
     total, groups, held = 0.0, defaultdict[str, float](float), defaultdict[str, float](float)
-    copied = 0.0
+    copied = {"weight": 0.0, "weight outside the experts": 0.0}  # experts have groups of ranks of their own
     has_ranks = any(piece.rank for tensor in view.dump.tensors.values() for piece in tensor.pieces)
     for tensor in grads:
         square, names = _squares(tensor), _groups(tensor.key.name, len(tensor.shape))
         total += square
         own = view.dump.tensors.get(tensor.key, tensor)
-        copied += sum(_squares(own.part(piece)) for piece, _ in own.copies)
+        again = sum(_squares(own.part(piece)) for piece, _ in own.copies)
+        copied["weight"] += again
+        copied["weight outside the experts"] += again * ("*.experts.*" not in names)
         for name in names:
             groups[name] += square
         for rank, part in _squares_by_rank(own) if has_ranks else ():
@@ -107,8 +109,9 @@ def _norm_formulas(pair: Pair, view: View) -> Iterator[tuple[str, float]]:
                 held[f"{which} rank {rank} holds"] += part
     yield "over all gradients", math.sqrt(total)
     yield "squared", total
-    if copied > 1e4 * pair.roundoff * total:
-        yield "with each replicated weight counted on every rank that holds it", math.sqrt(total + copied)
+    for again, which in {again: which for which, again in reversed(copied.items())}.items():
+        if again > 1e4 * pair.roundoff * total:
+            yield f"with each replicated {which} counted on every rank that holds it", math.sqrt(total + again)
     for name, square in (groups | held).items():
         # A group too small to show in the norm would match any small difference.
         if square / total > 1e4 * pair.roundoff and square < total:
