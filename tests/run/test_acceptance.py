@@ -32,7 +32,8 @@ def dump(changes):
 
 
 def failures(isolated, inherited=(), *, waive=(), known=()):
-    runner = SimpleNamespace(plan=make_plan(load_case("glm52", ["train.steps=5"])), run=lambda _: [dump(isolated)])
+    plan = make_plan(load_case("glm52", ["train.steps=5"]))
+    runner = SimpleNamespace(plan=plan, run=lambda *requests: [dump(isolated) for _ in requests])
     policy, free = Policy("rounding", waive, known), {"torch": dump({}), "paddle": dump(isolated | dict(inherited))}
     diagnosis = Diagnostician(runner, policy).diagnose(free, free)
     return [(finding.step, finding.name) for finding in decide(diagnosis.comparison, policy).findings]
