@@ -74,7 +74,9 @@ def outcome(changes, *known):
         order = sorted(made.tensors, key=lambda key: (key.step, PHASES.index(key.phase)))
         return Dump(Path(), {key: made.tensors[key] for key in order})
 
-    runner = SimpleNamespace(plan=make_plan(load_case("glm52", ["train.steps=5"])), run=lambda _: [fuller(changes)])
+    runner = SimpleNamespace(
+        plan=make_plan(load_case("glm52", ["train.steps=5"])), run=lambda *requests: [fuller(changes)] * len(requests)
+    )
     policy = Policy(known=[KnownDivergence(reason="upstream", **entry) for entry in known])
     free = {"torch": fuller({}), "paddle": fuller(changes)}
     return decide(Diagnostician(runner, policy).diagnose(free, free).comparison, policy)
