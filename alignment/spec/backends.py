@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from alignment.spec.job import Parallel
+from alignment.spec.job import Parallel, Recipe
+
+# The keys of `train` that not every backend has.
+FEATURES = ("recompute", "aux_loss_weight", "router_bias_update_rate", "lora", "frozen", "packing", "resume_after")
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Backend:
     parallel: tuple[str, ...] = ()  # the fields of `Parallel` that may differ from their defaults
     precisions: tuple[str, ...] = ("lifted", "float32", "bfloat16")
     extra_losses: bool = True  # whether it has MTP and the indexer loss
-    recompute: bool = False
+    features: tuple[str, ...] = ()  # those of `FEATURES` that it has
     own_code: tuple[str, ...] = ()  # the parts that are this project's reference, and no shipped library's
     workflow: str = ""  # the library's own training command, where the side is a recipe for it and not a `backend`
     gpu_package: str = ""  # a package that it needs, which `align setup` does not install and which needs a GPU
@@ -33,6 +36,9 @@ class Backend:
     def unsupported(self, parallel: Parallel) -> list[str]:
         changed = [name for name, value in vars(parallel).items() if value != getattr(Parallel(), name)]
         return [name for name in changed if name not in self.parallel]
+
+    def lacks(self, recipe: Recipe) -> list[str]:
+        return [name for name in FEATURES if getattr(recipe, name) and name not in self.features]
 
 
 _MEGATRON = Preload(("alignment.drivers.megatron.on_cpu",), ("swift.utils.logger", "mcore_bridge.utils.logger"))
@@ -43,7 +49,7 @@ _SWIFT_SFT = Preload(("alignment.drivers.swift_sft.on_cpu",), _MEGATRON.loggers)
 _PADDLEFORMERS_CLI = Preload(("alignment.drivers.paddleformers_cli.train",), _PADDLE.loggers)
 
 BACKENDS = {
-    "megatron": Backend("torch", _MEGATRON, ("tp", "sp", "ep", "pp", "dp"), recompute=True),
+    "megatron": Backend("torch", _MEGATRON, ("tp", "sp", "ep", "pp", "dp"), features=("recompute",)),
     "transformers": Backend("torch", _TRANSFORMERS, extra_losses=False),
     "paddle": Backend("paddle", _PADDLE, ("tp", "sp", "ep", "dp"), own_code=("model", "optimizer")),
     "paddleformers": Backend(

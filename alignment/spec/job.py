@@ -29,16 +29,26 @@ class Parallel:
     ep: int = _key(1, gt=0)
     pp: int = _key(1, gt=0)
     # Ranks that see different microbatches; by default the fewest that `ep` needs. Experts are spread over the
-    # tp x dp ranks of a stage.
+    # tp x cp x dp ranks of a stage.
     dp: int = _key(0, gt=0)
+    cp: int = _key(1, gt=0)  # ranks that share the tokens of each row
+    vpp: int = _key(1, gt=0)  # virtual stages on each pipeline rank
+    sharded_optimizer: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sp", self.sp and self.tp > 1)
-        object.__setattr__(self, "dp", self.dp or self.ep // math.gcd(self.ep, self.tp))
+        object.__setattr__(self, "dp", self.dp or self.ep // math.gcd(self.ep, self.tp * self.cp))
 
     @property
     def world_size(self) -> int:
-        return self.tp * self.pp * self.dp
+        return self.tp * self.cp * self.pp * self.dp
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int = _key(4, gt=0)
+    alpha: float = _key(8.0, gt=0)
+    targets: tuple[str, ...] = ("o_proj", "down_proj")  # linear layers, by their last name in the checkpoint
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,12 @@ class Recipe:
     indexer_loss_weight: float = _key(0.0, ge=0)
     recompute: bool = False
     pad_multiple: int | None = _key(None, gt=0)  # None leaves padding to the stack's own rule
+    aux_loss_weight: float = _key(0.0, ge=0)
+    router_bias_update_rate: float = _key(0.0, ge=0)
+    lora: Lora | None = None
+    frozen: tuple[str, ...] = ()  # shell patterns over the checkpoint's names
+    packing: bool = False
+    resume_after: int | None = _key(None, gt=0)
 
     def __post_init__(self) -> None:
         if self.warmup_steps >= self.schedule_steps:
@@ -72,7 +88,7 @@ class Recipe:
 
     def changed(self) -> dict[str, Any]:
         """The keys that are not at their defaults."""
-        return {name: value for name, value in vars(self).items() if value != getattr(Recipe, name)}
+        return {name: value for name, value in dataclasses.asdict(self).items() if value != getattr(Recipe, name)}
 
     def lr_at(self, step: int) -> float:
         """Megatron's schedule, which has advanced `step - 1` times when `step` begins."""
@@ -135,5 +151,8 @@ class Job(CaptureOptions):
     @classmethod
     def load(cls, path: Path) -> Job:
         data = {name: with_tuples(value) for name, value in read_json_object(path).items()}
-        recipe, parallel = Recipe(**data.pop("recipe")), Parallel(**data.pop("parallel"))
-        return cls(**data, recipe=recipe, parallel=parallel)
+        train = {name: with_tuples(value) for name, value in data.pop("recipe").items()}
+        if lora := train.get("lora"):
+            train["lora"] = Lora(**{name: with_tuples(value) for name, value in lora.items()})
+        parallel = Parallel(**data.pop("parallel"))
+        return cls(**data, recipe=Recipe(**train), parallel=parallel)
