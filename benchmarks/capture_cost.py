@@ -4,6 +4,11 @@
 
 The same training script runs under each mode, taking turns, and times its own steps. A dump's size is given
 as a share of all its tensors' bytes, which is what version 1 of the format stores. Exits 1 if a target is missed.
+
+The model is a four-layer transformers llama (hidden size 512, 2,048 tokens a step, float32), with every step captured.
+A time is the median step without the first, and varies by about a tenth from run to run. A fifth of this model's bytes
+repeat an earlier tensor and are stored once. The rest have random low bits, so compressing them would cost time and
+still leave about two thirds.
 """
 
 import argparse

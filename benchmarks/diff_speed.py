@@ -1,6 +1,12 @@
 """Time `align diff` as a whole process, beside numpy's and torch's assert-close. See docs/performance.md.
 
 python benchmarks/diff_speed.py [--scale 0.05] [--only peers scaling small ranks startup] [--scratch DIR]
+
+It needs 20 GiB of disk at scale 1. The dumps hold float32 tensors of 16 MiB, and B is A with relative noise of 1e-6, so
+no digest matches and every element is read. A time is the median of three runs from a warm page cache, start-up
+included, and memory is the peak resident set. The peers load the same files through the safetensors library, one tensor
+at a time, and their memory includes the mapped pages. The dumps of 512 ranks hold 40 small tensors, half of which
+differ by noise that no cause fits, so every cause is tried. It exits with 1 if a target is missed.
 """
 
 from __future__ import annotations

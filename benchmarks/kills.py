@@ -1,6 +1,18 @@
 """Kill `align run` and `align freeze` at random moments, and look for a false pass or a damaged baseline.
 
 python benchmarks/kills.py [--kills 50] [--case glm45_air] [--seed 0] [--executor process]
+
+Half of the kills strike `align run`: a third of those while the frameworks are being imported, and the rest between the
+first dump's first file and the end. The other half strike `align freeze --tensors` after its run, while it replaces an
+older baseline. Each is a SIGKILL of the harness, of its workers, of both or of the parents alone, or a SIGTERM or
+SIGINT of the harness. One that comes too late is not counted. After each:
+
+- a dump is either refused, or equal bit for bit to that of an undisturbed run;
+- no pass was saved or returned unless both dumps are whole;
+- the baseline is the old one, byte for byte, or the whole new one;
+- no process is left, parents included.
+
+At the end, a freeze and a run must pass among the leftovers.
 """
 
 from __future__ import annotations

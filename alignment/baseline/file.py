@@ -1,4 +1,18 @@
-"""The baseline file: tab-separated text with a checksum. See docs/baselines.md."""
+"""The baseline file: tab-separated text with a checksum. See docs/baselines.md.
+
+Version 1 has a header with the case's identity and the gate state and versions that it was written in, then lines of
+`step kind name values`, then the checksum.
+
+- Each loss term, gradient norm, clip factor and learning rate has its full values at every step, by microbatch.
+- Each tensor of the first captured step has its norm, and three seeded random projections as fractions of it. These
+  estimate the squared L2 distance, typically within a factor of two.
+- In later captured steps, each layer (`model.layers.3.*`) and kind has the same over all its tensors.
+- A native baseline has a digest in place of the norm and projections. Its file is named for the side, device,
+  instruction set and thread count, such as `glm52_fp32.torch.cpu-x86_64-avx512-1t.tsv`.
+
+Sides whose taps differ get lines of their own. A baseline that has a command's ranks apart, under `rankN.`, is stale
+once they are merged.
+"""
 
 from __future__ import annotations
 

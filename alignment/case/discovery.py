@@ -1,4 +1,13 @@
-"""Finding the case files in folders and their subfolders, and giving each a name of its own."""
+"""Finding the case files in folders and their subfolders, and giving each a name of its own.
+
+`moe/small.yaml` is the case `moe.small` in test ids, under `runs/` and in a history, and its baseline is
+`moe/baselines/small.tsv`. The same name in two given folders gains the folders that tell them apart. Two cases that
+would still share a name or a baseline both fail. A case that does not load fails, and its latest run becomes an error.
+
+A file is a case if it has `sides` or a baseline, is empty, or has mostly a case's keys. The summary names other YAML
+files, and pytest's `--ignore` leaves one out. Hidden folders, `runs`, `--align-out`, run directories, virtual
+environments and `node_modules` are not searched.
+"""
 
 from __future__ import annotations
 

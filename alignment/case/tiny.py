@@ -1,4 +1,14 @@
-"""Tiny checkpoints, generated from a seed."""
+"""Tiny checkpoints, generated from a seed.
+
+They are made to show faults that a convenient model hides. Top-k is below the length and the number of experts, and a
+sliding window below the length. The router bias is near 7 with a small spread, no norm weight is 1, and a route scale
+is 2.5. Every kind of layer occurs, there is no dropout, and no token is a padding id.
+
+A type that miniatures.yaml lacks comes from the transformers of the Torch environment, or of ALIGN_TORCH_PYTHON. Its
+default config is shrunk by the names of its keys, to 4 layers of width 64, 8 experts, a vocabulary of 288 and no MTP. A
+type for text and images gives its text model. The tensors have the names that `save_pretrained` writes. The answer is
+kept in ~/.cache/align/models, so only the first run waits for it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,12 @@
-"""Sorting findings into those that fail and those that the policy accepts. Nothing here reads a tensor."""
+"""Sorting findings into those that fail and those that the policy accepts. Nothing here reads a tensor.
+
+Each kind of tensor in a module is explained and matched on its own, and so is one that is over ten times worse than the
+first of its kind. A known clip factor therefore covers no learning rate. The backward pass behind a known forward
+difference is accepted up to ten times the forward error, and above 0.1 up to twice that error.
+
+Entries are refused if those without a bound of 0.02 or less together match more than half of the names. A `cause`
+stands in for that bound while no accepted error is larger. Under `--gate bitwise`, waivers may not match every name.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Gradients that are zero but for rounding, such as that of a bias which a softmax or a norm cancels."""
+"""Gradients that are zero but for rounding, such as that of a bias which a softmax or a norm cancels.
+
+It passes (`rule: zero`) if it is no larger than what rounding leaves of its module's weight gradient: 4e-12 of that in
+float64, 2e-6 in float32, and two roundings in 16 bits. The result lists these as untested.
+"""
 
 from __future__ import annotations
 

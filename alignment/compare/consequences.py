@@ -1,4 +1,16 @@
-"""Differences that follow from another one even where isolation is at work, and so belong to its finding."""
+"""Differences that follow from another one even where isolation is at work, and so belong to its finding.
+
+Each of these is one finding, in `align diff` too:
+
+- A side lacks parameters: a `load` finding at the outermost module that it lacks, and one for all layers that lack the
+  same. It accounts for all that follows, except other weights and other modules' own results.
+- A side freezes parameters: a `backward` finding at the parameter or the outermost frozen module. It accounts for their
+  updates, the gradient norm, the clip factor, and the activation gradients that no longer flow.
+- A side adds a term to what it backpropagates: `objective`, of kind `term`, with the routers' gradients. There is no
+  such finding where a recorded term, a term's weight or the loss already differs.
+- The microbatches have other shares of the gradient: `loss`, of kind `averaging`, with the parameters' gradients.
+  `align run` makes the isolated side weigh its microbatches as the first did, so there every gradient is still checked.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,25 @@
-"""Which differences are rounding and which are not: policy only. docs/comparing.md states the rules."""
+"""Which differences are rounding and which are not: policy only.
+
+Tensors are paired by step, microbatch, kind and name. A row has a `status`, and a `problem` (here in brackets) where a
+distance does not say what is wrong.
+
+- `bitwise`: the same dtype and bits, all finite.
+- `rounding`: within the limit. This includes -0.0 against 0.0, and copies on several ranks that differ only by
+  rounding, unless each rank's copy has the same bits on both sides.
+- `diverged`: beyond the limit; within a 16-bit type's default limit, but off in one direction by over 1.5 roundings,
+  which is 0.6% in bfloat16 (drift); a NaN or Inf that is no mask (nonfinite); another shape (shape); another sequence
+  length in a `batch` tensor, or in any tensor if no batch shows it (length); another set of top-k indices, where the
+  error is the share of rows that differ (choice); copies beyond the limit of each other (copies).
+- `diverged` (dtype): another dtype of a parameter, its gradient or its master copy; or of any other float, if one of
+  the two is neither the run's precision nor float32. A scalar may also be float64.
+- `undecided`: there are no values, and the digests differ (digest; `diverged` under `--gate bitwise`) or are of
+  different algorithms or shard layouts.
+- `missing`: on one side only, as a parameter that the other model lacks (unpaired) or does not train (frozen).
+
+These are judged by value, and are never `bitwise`: other sequence lengths, on the shorter one; dtypes that differ in
+any other way, or in an input that names no precision, under the coarser dtype's limit; and a number that was printed
+rounded, whose limit grows by half a unit in its last digit.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """A bias whose gradient is noise wanders under Adam, differently on each side, and takes its module's output along.
 
 Whatever cancels that gradient also cancels the offset, so it goes no further than the next module's input.
+
+After steps that were not captured, the two biases may be as far apart as those steps can have moved them.
 """
 
 from __future__ import annotations

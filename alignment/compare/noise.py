@@ -1,6 +1,18 @@
 """Native precision, judged by measured noise: a side's distance from its own lifted run on the same inputs.
 
 A side is held to the other side's noise and never to its own, which a fault would widen.
+
+That takes seven runs: both sides native, which may be `bitwise`; both lifted, for the logic of all steps and for the
+baseline; the second side native and isolated; and both lifted and isolated against the first side's native run. The
+last two give each module's exact result, its truth, and must agree within 1e-10. A side fails with the problem:
+
+- `drift`, if the part of its error that scales the truth, or that shifts every element alike, differs from the other
+  side's by more than one rounding of a constant plus six standard errors;
+- `precision`, if its noise is over 16 times both the other side's largest there and one rounding of the dtype. In a
+  16-bit run, 4 times is enough for L2 noise that is spread over a tenth of the tensor or more;
+- `dtype`, if it accumulates gradients or keeps master weights in another dtype than the other side.
+
+Masks, outliers and updates have the same rules as under fixed limits.
 """
 
 from __future__ import annotations

@@ -1,4 +1,11 @@
-"""From an isolated run's differing tensors to the code that made them differ."""
+"""From an isolated run's differing tensors to the code that made them differ.
+
+- A module's output, scores or choice, or its input's gradient, belongs to that module.
+- Its input, or its output's gradient, belongs to the code around it, in its parent.
+- A weight or its gradient belongs to the module that holds it. The finding names the weight if it is the only one.
+- Updated weights belong to `optimizer`, or to their modules if those are three or fewer.
+- The parameter gradients of most modules, with nothing else, belong to `model`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,16 @@
-"""The rest of a tensor, apart from the masks and outliers that would otherwise set the scale of its error."""
+"""The rest of a tensor, apart from the masks and outliers that would otherwise set the scale of its error.
+
+The rest is judged alone, by its own size, where the first side has:
+
+- an infinite mask (`rule: mask`): -inf at the same places on both sides, beside finite values, and never in a gradient
+  or a loss. The other kinds have `rule: rest`.
+- a finite mask: values of one sign and of size 512 or more, with a gap of about 16 times below them.
+- a fill: most values, within a factor of two of each other and about 32 times the rest or more. The rest also passes if
+  it is rounding noise of the fill.
+- outliers: under half of the values, about 64 times the median or more. Without a gap below them, only the rest's L2
+  error counts. In a gradient or among values below 2 there must be a gap, and the rest gets 16 times the limit, up to
+  0.25.
+"""
 
 from __future__ import annotations
 

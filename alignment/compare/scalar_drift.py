@@ -1,4 +1,13 @@
-"""An optimizer with float32 scalars sets two lifted runs a little apart at each step, and later steps inherit that."""
+"""An optimizer with float32 scalars sets two lifted runs a little apart at each step, and later steps inherit that.
+
+The first step keeps 1e-10. `align run` isolates later captured steps at 1e-10, and the free runs must stay within 1e-5.
+Steps that were not captured, and all later steps in `align diff`, get a wider limit: 100 times the largest relative
+distance between the sides' weights before the step, and at most 1e-5. After steps that were not captured the moments
+differ too, so an isolated update must be within 1e-5 of the step.
+
+The learning rate and the microbatches' shares keep 1e-10, and the clip factor may differ only as far as the gradient
+norm does. No other optimizer gets a wider limit, and the comparison with a baseline never does.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Judging an update by its change, from sketches. They are linear, so a change's sketch is a difference of two."""
+"""Judging an update by its change, from sketches. They are linear, so a change's sketch is a difference of two.
+
+What rounding the weight explains is taken off. Where the gradients differ by `e`, which is at most the limit, the
+changes may differ by `4 sqrt(e)`, since a sketch cannot tell which elements Adam has turned around. A difference along
+the weight or along the step, as a wrong decay or rate gives, gets only the ordinary limit or `4 e`.
+"""
 
 from __future__ import annotations
 

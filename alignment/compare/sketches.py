@@ -1,4 +1,14 @@
-"""Judging tensors of which a side kept only a sketch. docs/sketches.md states the rules."""
+"""Judging tensors of which a side kept only a sketch.
+
+An estimated error of at most the limit divided by 1.5 is `rounding`. It is `diverged` above 1.5 times the limit, or if
+the two norms, which are exact, differ by more than the limit. In between it is `undecided`. The estimate is within
+about 3% for a difference that is spread out, exact for a single element, and least certain for one of rank one.
+
+Masks and outliers get a sketch of their own where they raise the norm about fourfold or more, and both parts must pass.
+The rest of a gradient or of probabilities gets the same wider limit as in a full comparison. If the sides have set
+different elements apart, or the tensor is a sum over ranks, the whole must agree on the scale of the rest, or it is
+`undecided`. So are the activations beside a bias whose gradient is noise: its offset cannot be taken off a sketch.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Steps that are too small to judge, and the optimizer settings that such steps can hide."""
+"""Steps that are too small to judge, and the optimizer settings that such steps can hide.
+
+A step is too small where storing the weight can hide a tenth of it, and weight decay where it is under ten roundings.
+Another decay, beta or epsilon in what the optimizers report is then a finding, even though the weights agree. A lifted
+run is judged by its weights alone.
+"""
 
 from __future__ import annotations
 

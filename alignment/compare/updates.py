@@ -1,6 +1,16 @@
 """An update is judged by the change in the weight, against the rounding that this change can have.
 
 A step moves a weight by a thousandth or less, so a limit on the weight itself would pass almost any optimizer.
+
+Two things are taken off the difference between the sides' changes, element by element: five roundings of the weight,
+and four times the gradients' relative difference so far, which may be at most three whole steps. What is left must be
+within the limit as a share of the change. The limit is that of the gradients' dtype, and in an isolated run that of the
+master copy.
+
+The second allowance needs the gradients of every step so far, and reads eight at most. Without them the change must be
+within the square root of the limit, in L2 only, and the weight itself within the limit. With float32 scalars in the
+optimizer, the limit grows by two roundings over `1 - beta`. update_drift.py also tests the median difference, which
+needs no history.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""Running a command in Docker or Apptainer. Every folder is mounted at the path that it has on the host."""
+"""Running a command in Docker or Apptainer. Every folder is mounted at the path that it has on the host.
+
+The run directory, checkpoint, patch and hooks are mounted. The host's search paths stay outside. Docker runs as the
+calling user, with the host's network and IPC, and Apptainer with a clean environment and no home folder. Docker starts
+outside a Slurm job's cgroup, where the job's CUDA_VISIBLE_DEVICES would mean other GPUs. So under Slurm it gets only
+the GPUs that `nvidia-smi` shows to the step, and the device files that the step may open.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,17 @@
-"""The fork executor: a side's ranks are forked from a parent that has imported the framework."""
+"""The fork executor: a side's ranks are forked from a parent that has imported the framework.
+
+A parent lasts for one `align run`, one `align freeze` or one pytest session. Its imports start while the inputs are
+being written, and none starts for a side whose dumps are all reused. Megatron's parent holds the patches without which
+its libraries cannot be imported. Seeds, the lift, the accuracy patches and the user's `patch` come after the fork.
+
+- Workers share a parent only if their interpreter, backend and whole environment are equal, except for the launcher's
+  rank variables, WANDB_DIR and PYTEST_CURRENT_TEST. If an import reads one of those, the side uses `process`. Three
+  known loggers may read the rank, so all forked ranks log as much as rank 0. Reads by compiled code are not seen.
+- If an import leaves threads running, fails, or outlasts the `timeout`, the side uses `process`. A note says why.
+- Before each fork the parent checks every module and shared library that it loaded, and the folders on its import path.
+  After a change a new parent starts. Data files that an import read are not checked.
+- The runs of `prove_determinism` come from a second parent, so they share no memory layout with those that they repeat.
+"""
 
 from __future__ import annotations
 

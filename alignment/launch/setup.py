@@ -1,4 +1,13 @@
-"""The Torch and Paddle environments, made from the pinned lists in requirements/."""
+"""The Torch and Paddle environments, made from the pinned lists in requirements/.
+
+The lists hold every dependency, by name and exact version, and are installed without resolving. Each environment's
+stamp records its state and the digest of its list. `align setup` then does this:
+
+- Released, with the same list: nothing.
+- Released, with a changed list: it installs what changed. Packages that the user added stay.
+- Cut off or failed: it makes the environment anew. Until then `align run` refuses it.
+- Prepared by `align pin`: it keeps that and says so, or stops if the list has changed since.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""Placing workers on the nodes of the Slurm allocation that the harness runs in."""
+"""Placing workers on the nodes of the Slurm allocation that the harness runs in.
+
+The job runs `align run CASE --out RUN_DIR --nodes N` on its first node. For each side in turn, that starts one step a
+node: srun, then the container if there is one, then torchrun or paddle.distributed.launch, then the ranks. A single
+rank or a command uses one node. The checkout comes first on PYTHONPATH, in a container too.
+
+The run directory is made absolute once, at submission. Its path may hold spaces, quotes, `$` and `%`, but Slurm cannot
+write its log under a backslash or a line break, so those are refused. An argument that holds a secret is not written to
+the script, and travels as ALIGN_SECRET_N in the job's environment.
+"""
 
 from __future__ import annotations
 

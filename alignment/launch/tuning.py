@@ -1,4 +1,13 @@
-"""hipBLASLt's tuning stages: 0 tunes online, 1 records shapes, 2 tunes them offline, 3 trains with the result."""
+"""hipBLASLt's tuning stages: 0 tunes online, 1 records shapes, 2 tunes them offline, 3 trains with the result.
+
+- Stage 0 acts in Transformer Engine only: TE_HIPBLASLT_TUNING_RUN_COUNT=10 and TE_HIPBLASLT_TUNING_ALGO_COUNT=50.
+- Stage 1: HIPBLASLT_LOG_MASK=32 and HIPBLASLT_LOG_FILE=DIR/shapes/SIDE.nodeN.%i.txt.
+- Stage 2 runs `hipblaslt-bench`, from the first side's PATH, on each distinct shape, with HIPBLASLT_TUNING_FILE.
+- Stage 3: HIPBLASLT_TUNING_OVERRIDE_FILE=DIR/solutions.txt, which must exist.
+
+Each stage removes the other stages' variables. A note names each side for which a stage does nothing: one on the CPU,
+and in stage 0 one without Transformer Engine.
+"""
 
 from __future__ import annotations
 

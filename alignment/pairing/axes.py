@@ -1,4 +1,8 @@
-"""How an activation's axes lie against the reference's: sequence first, flat tokens, heads first, channels first."""
+"""How an activation's axes lie against the reference's: sequence first, flat tokens, heads first, channels first.
+
+An activation with the same name and shape on both sides is never rearranged. Its axes are found by value only under a
+name that was discovered, or with another shape of the same size.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Modules under the source's names, from where their parameters lie."""
+"""Modules under the source's names, from where their parameters lie.
+
+Two modules that hold the same parameters are compared whatever their values. A fused linear's output is split like its
+weight; its input is not compared, since its gradient is a sum. Under foreign names, a module without parameters is also
+paired by value, if its output equals exactly one output in the same module of the other side. A top-k is then paired
+with the only one in the module around it, or in a module just inside it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Taps that only one side has. They are listed and are no fault, unless their absence could be one."""
+"""Taps that only one side has. They are listed and are no fault, unless their absence could be one.
+
+That covers an activation, batch field, loss term or optimizer scalar which the other side has in no step, if both dumps
+have the parameters' gradients or share an activation. Isolation leaves these taps alone too. Never left out are
+parameters, the step's loss, the activations of a module whose parameters the other side lacks, and the gradient of an
+activation that both sides have. The last is excused where both have frozen parameters, or a side could not record it.
+"""
 
 from __future__ import annotations
 

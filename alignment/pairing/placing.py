@@ -1,4 +1,20 @@
-"""The order in which the rules place a rank's parameters in the source. docs/pairing.md states the rules."""
+"""The order in which the rules place a rank's parameters in the source.
+
+A parameter that has the source's name, shape and values stays as it is. Any other is looked up by value, in the
+narrower of the two dtypes and at most in float32. That finds other names, transposes, shards, stacked experts, and
+weights that either side fuses: concatenated, by head group or interleaved. A bias follows its weight.
+
+- Where values say nothing (norm weights of 1, zero biases, LoRA adapters), it is placed by its name within its module,
+  then by equal layer numbers, by like words, and last by order.
+- Where a fault has changed its values, it is placed like the others of its name, or by a shape that only one tensor has
+  left.
+- Where all parameters of one name share a transpose or an order of rows, that is a convention, unless the framework or
+  a name map says how the matrix is stored.
+- Where names and values disagree in another way, the name counts, so that the comparison gives a `load` finding.
+  Swapped keys and values are such a case under equal names.
+
+A parameter that stays unpaired keeps its own name within its module, with `~unpaired` added if another has taken that.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""The model's config.json: as each side finds it, and where the stacks read the same file differently."""
+"""The model's config.json: as each side finds it, and where the stacks read the same file differently.
+
+Each side's is looked for in its model folder, from the working directory and from the recipe's. Where these keys are
+absent, transformers and Megatron build different models:
+
+- GLM-5, `indexer_rope_interleave`: interleaved in transformers, and not in Megatron.
+- GLM-5, `index_skip_topk_offset`: 2, or as `indexer_types` says, in transformers; 0 in Megatron, which ignores those.
+- DeepSeek-V3, Kimi-K2 and MiniMax-M2, `scoring_func`: sigmoid in transformers, and softmax in Megatron.
+- MiniMax-M2, `use_qk_norm`: on in transformers, and off in Megatron.
+"""
 
 from __future__ import annotations
 

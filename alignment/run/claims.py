@@ -1,4 +1,9 @@
-"""A result names a precision, a device and a layout. Here each is checked against what the side's dump shows."""
+"""A result names a precision, a device and a layout. Here each is checked against what the side's dump shows.
+
+A lifted or float32 run must show its dtype in most weights and in more than three quarters of the activations. A
+bfloat16 run must show it in at least a quarter of the activations; with float32 weights, a note says that the precision
+was mixed. If `capture` leaves too little to show this, a backend gets a note and a command gets exit status 2.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Reusing a dump when nothing that determines it has changed."""
+"""Reusing a dump when nothing that determines it has changed.
+
+That is the job, the checkpoint and batches (by content), the interpreter, the executor, every environment variable, the
+machine, the size and time of every Python file and shared library that the worker loaded, and the contents of the
+folders on its import path. The dump is hashed again first. A side is never reused in a container, across Slurm nodes,
+or without `deterministic_mode`. The index of dumps is in $XDG_CACHE_HOME/align/reuse.
+"""
 
 from __future__ import annotations
 

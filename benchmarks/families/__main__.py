@@ -1,6 +1,11 @@
 """Train each text model that transformers and PaddleFormers both ship, and print the outcomes as a Markdown table.
 
 python -m benchmarks.families [TYPE ...] [--keep DIR]
+
+It reads the types from the installed libraries, and trains each one's tiny model for three steps in float64 without
+MTP. The limit is 1e-10, over activations, gradients and updated weights. The table has the number of tensors, or the
+library's reason why the model cannot run. It states a cause only if the run passes with the file in patches/ that
+removes it, and exits with 1 if a difference has none.
 """
 
 from __future__ import annotations

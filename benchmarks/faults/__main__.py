@@ -1,6 +1,19 @@
 """Seed each fault in turn, and print what `align run` made of it as a Markdown table.
 
 python -m benchmarks.faults [GROUP_OR_FAULT ...] [--precision P] [--seeds N] [--keep DIR]
+
+Each row is one `align run` of two steps, Megatron against Paddle, with no baseline. A fault is a `--set`, or a file in
+patches/ that also works as `--set sides.SIDE.patch=FILE`. catalogue.py holds the expected diagnosis.
+
+- found: the run has a finding.
+- located: the first finding has the right phase, and every finding names the seeded module or parameter.
+- line: the rank of the fault's line among its side's source lines. Where a patch only changes a setting or drops a
+  call, that is the line that reads the setting or makes the call.
+- cause: `right` if every stated cause has the expected kind and figures, `wrong` if one has not, and else `unknown`.
+
+It exits with 1 on a wrong cause, a false alarm or a run that fails. The group `controls` must give no finding: experts
+summed in reverse, transposed GEMMs, two threads, and TP2+SP against one process. tests/diagnosis/test_seeded_faults.py
+seeds 16 faults in one run, and requires exactly 16 findings.
 """
 
 from __future__ import annotations

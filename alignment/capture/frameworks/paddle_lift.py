@@ -1,4 +1,10 @@
-"""The lift on Paddle: every request for float32 becomes a request for float64, without editing the model."""
+"""The lift on Paddle: every request for float32 becomes a request for float64, without editing the model.
+
+Paddle's loaders have no float64, so a model is lifted once it is built. A layer with float32 constants, such as RoPE's
+frequencies, is then built a second time under the lift, and its constants are taken from that. Norms get all the digits
+of their epsilon. As on Torch, float32 data is widened where a plain model is given it, and as the target of the
+framework's regression and binary losses.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""A timeline of one rank's passes in Chrome's trace format, which Perfetto opens."""
+"""A timeline of one rank's passes in Chrome's trace format, which Perfetto opens.
+
+Each forward and backward pass is one event. `pid` is the rank, times are wall-clock microseconds, and `args` holds
+`step`, `microbatch` (its place in the global batch) and `chunk` (the virtual stage). The file is also written after an
+exception, where the pass that raised has `failed: true`.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,19 @@
 """Logs with `per_token_loss:` and `final_loss:` lines, which hash a microbatch's losses as float32.
 
 The lines carry no step, so a record's place follows from counting, and one lost line would shift all that follow.
+
+    per_token_loss: rank=0 shape=[1, 512] md5=0f343b0931126a20f133d67c2b018a3b
+    final_loss: rank=0 val=11.93121337890625 md5=5d41402abc4b2a76b9719d911017c592
+
+They become `per_token_loss.rank0` and `final_loss.rank0`, and for MTP `per_token_loss.mtp.rank0` and so on. If only one
+side prints MTP's loss, the main loss alone is compared. The numbers that the log prints for each step are compared too.
+Equally many ranks with other numbers are paired in order. A rank whose lines are in two files counts once if they are
+equal; if they are not, the user has to name one run's logs.
+
+Under either gate, the exit status is 0 if every hash is equal. It is 1 for a `final_loss` beyond the limit, other
+shapes, a NaN or Inf, or the hash of NaN. It is 2 for a cut line, an empty shape, a rank with fewer lines than another,
+an unfinished step, or different numbers of ranks. With `final_loss` within the limit, equal per-token hashes are
+`rounding`. Unequal ones give 2, or 1 under `--gate bitwise`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,17 @@
-"""Named arrays: the files of safetensors, numpy, torch and Paddle, alone or as a checkpoint's weights."""
+"""Named arrays: the files of safetensors, numpy, torch and Paddle, alone or as a checkpoint's weights.
+
+In a nested dict or list, a name is the keys joined by `/`. A checkpoint's weights keep their plain names. Byte order,
+Fortran order, strides and shared storage make no difference. Arrays are read in slabs, except Fortran-ordered members
+of an `.npz` and pickles of protocol 2, which are held whole.
+
+Both formats of `torch.save` are read, and `paddle.save` without `use_binary_format`. A tensor attached to a tensor `w`
+is compared as, for example, `w/main_grad`; attached integers, flags and text are not. Text, objects, complex or
+structured arrays, and dtypes such as `F8_E8M0` are named, and must be the same on both sides. That cannot be told for a
+sparse tensor or a whole pickled module.
+
+`uint16` is bfloat16 in `paddle.save`'s files. Elsewhere `--uint16` has to say what it is, unless both sides have the
+same bits and none would be a NaN.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,23 @@
-"""Lining up the logged numbers of two runs: their steps, and their terms."""
+"""Lining up the logged numbers of two runs: their steps, and their terms.
+
+Terms. A NaN, Inf or null in any term diverges, even if only one side logs that term. So does a Megatron line without
+its main or MTP loss. A NaN or Inf in another field gives exit status 2 until `--ignore FIELD`. A loss that is printed
+outside the step lines is listed, and a NaN or an infinite loss or norm there gives 2 until `--ignore printed:NAME`. A
+training loss that only one side logs gives 2, and so does any term that only one of two files of the same format has;
+beside anchors, or in a dump, it is only listed. Between two formats, learning rates that are one step apart are only
+listed. Numbers get float32's limit if they are rounded or all are float32 numbers, and otherwise float64's.
+
+Steps. A log may be kept every N steps, and a step 0 is called step 1. Several files are joined, and must agree where
+they overlap. These give exit status 2, even when both sides are alike:
+
+- a missing step, `"nan"` in golden values, or an empty cell in a CSV, unless `--common-steps` is given;
+- a log that ends before the last step that it announces, or in a crash, unless `--steps N` is given;
+- means of N steps on one side only, or a step that appears twice with different numbers;
+- a `loss.json` with an `owning_cli_exit_code` other than 0, or a `stage` other than `complete`, `completed`,
+  `training_complete` or `training_callback_complete`.
+
+Of more than 10,000 numbers, all are compared and counted, but only the first and the worst of each term get a row.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""PaDiff's dumps: `step_N/rank_R/report.json`, a tree of layers whose tensors lie in .npy files beside it."""
+"""PaDiff's dumps: `step_N/rank_R/report.json`, a tree of layers whose tensors lie in .npy files beside it.
+
+`step_0` is step 1. Layers pair by route: `#2` marks a second call, and `:1` a second output.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,15 @@
-"""The numbers that one file logs for each step, kept as columns: a run may have a million steps."""
+"""The numbers that one file logs for each step, kept as columns: a run may have a million steps.
+
+The formats, and how exact their numbers are:
+
+- `loss.json` (`steps`, `losses`, `events`) and `raw_loss.jsonl`: exact.
+- Other JSON lines or lists, with `step`, `global_step` or `iteration` and a loss: exact, unless all are short decimals.
+- ms-swift's `logging.jsonl`, and PaddleFormers' log: 8 decimals.
+- ms-swift's console: 8 decimals unless more are printed, and 4 digits if they are quoted.
+- Megatron's log: as printed. Its golden values: 5 decimals.
+- `trainer_state.json`, TensorBoard events, and CSV with a step column and a loss column: rounded. CSV may have commas,
+  semicolons or tabs, and decimal commas.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,17 @@
-"""One name for each number that trainers log, whatever a trainer calls it."""
+"""One name for each number that trainers log, whatever a trainer calls it.
+
+Every loss term (also `nll`, `kl` and `ce`), evaluation loss and norm is compared, and the learning rate. So are the
+global batch size and the number of skipped iterations, where both sides log them. Our names stand for:
+
+- `loss`: `loss` or `train/loss`; if there is none, `lm loss` or `train_loss`.
+- `mtp_loss`, `mtp_loss_2`: `mtp_1 loss`, `mtp_2_loss`.
+- `eval_loss`: `eval/loss`, `val_loss`, and Megatron's validation lines.
+- `grad_norm`: `grad norm`, `grad-norm`, `global_norm`, `optimizer.grad_norm`.
+- `params_norm`: `params norm`, `param_norm`, `weight_norm`.
+- `log_ppl`: the logarithm of `ppl` or `perplexity`.
+- `final_train_loss`, `eval_final_loss`: `train_loss` and `eval_loss` in a `train_`, `eval_` or `all_results.json`.
+- `lr`: `learning rate`, `learning_rate`, `optimizer.lr`.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,11 @@
 A tensor is taken as a matrix whose columns are its last axis. Each row of the whole has a unit vector of 16 numbers,
 and each column one of 32. An element adds its value times the outer product of the two to the sketch. So shards and
 summands simply add up, and the squared norm of a sketch has the tensor's squared norm as its mean.
+
+The sketch is thus the 16 x 32 matrix `A' X B`. Rows are numbered in C order over all axes of the whole but the last.
+The vector of row or column `i`, with `n` numbers, comes from SplitMix64 with seed 0: its outputs number `64 i + n` and
+following, counted from 1, are read as little-endian signed 16-bit integers. Each gets 0.5 added, and the vector is
+scaled to length 1 and rounded to multiples of 2^-16. The seed is fixed, so a rerun draws the same directions.
 """
 
 from __future__ import annotations

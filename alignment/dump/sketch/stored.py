@@ -1,4 +1,14 @@
-"""A sketch in a dump: its projections lie in a tensor file, and the rest is in its record."""
+"""A sketch in a dump: its projections lie in a tensor file, and the rest is in its record.
+
+A sketch is of the piece in its place in the whole, with zeros elsewhere. It has one part, or two where masks or
+outliers are set apart: first the rest, then those. A piece with a NaN or an Inf, or whose norm overflows, has only its
+digest. The record's `sketch` has:
+
+- `file`, `at`, `dtype`, `digest`: of the projections, an array `[part, 16, 32]` in float32 or float64.
+- `norms`: the L2 norm of each part. `arithmetic`: the dtype in which they were computed.
+- `cut`, with two parts: the `threshold` between them; the number of `elements` above it; `least`, the share of the
+  second part's norm that its smallest group has; and `clear`, whether the magnitudes have a gap there.
+"""
 
 from __future__ import annotations
 
