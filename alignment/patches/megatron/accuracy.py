@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 from alignment.patches.registry import patch, wrap
 from alignment.patches.torch_topk import replace_topk, stable_topk
@@ -31,18 +32,17 @@ def stable_ties() -> None:
 
 @patch
 def mtp_choice_apart() -> None:
-    """MTP's layer is numbered 1 too, and so overwrites the choice that the decoder's first layer has shared.
+    """MTP's layers are numbered from 1 too, so Megatron applies the decoder's rule for shared indexers to them.
 
-    Under activation recompute, the layers that borrow that choice then get MTP's, and a wrong gradient.
+    The first overwrites the choice that the decoder's first layer has shared. Under activation recompute, the layers
+    that borrow that choice then get MTP's, and a wrong gradient. A later one may be built without its indexer.
     """
     from mcore_bridge.model.modules import MultiTokenPredictionLayer
 
     @wrap(MultiTokenPredictionLayer, "__init__")
-    def init(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
-        original(layer, *args, **kwargs)
-        for core in layer.modules():
-            if getattr(core, "indexer", None) is not None:
-                core.index_share = False
+    def init(original: Callable[..., None], layer: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        with mock.patch.object(config, "dsa_indexer_topk_freq", 1, create=True):
+            original(layer, config, *args, **kwargs)
 
 
 @patch
