@@ -61,7 +61,7 @@ LAYOUTS = [
     Layout("llama", {"tp": 2}),
     Layout("llama", TP2_SP | {"pp": 2}),
     Layout("llama", {"pp": 4}, options={"recompute_granularity": "selective"}),
-    Layout("llama", {"pp": 2}, options={"virtual_pipeline_model_parallel_size": 2}),
+    Layout("llama", {"pp": 2, "vpp": 2}),
 ]
 
 

@@ -15,7 +15,7 @@ def pad_multiple(parallel: Parallel) -> int:
 
 def layout_problems(parallel: Parallel, model: ModelConfig, recipe: Recipe) -> Iterator[str]:
     """A check that needs a fact which the config does not give is left to the library."""
-    tp, ep, pp, dp = parallel.tp, parallel.ep, parallel.pp, parallel.dp
+    tp, ep, dp = parallel.tp, parallel.ep, parallel.dp
     by_tp = {"attention heads": model.heads, "key-value heads": model.kv_heads}
     by_tp |= {str(model.key(fact)): model.fact(fact) for fact in ("vocab", "mlp_size")}
     if model.shared_experts and model.expert_size:
@@ -35,9 +35,20 @@ def layout_problems(parallel: Parallel, model: ModelConfig, recipe: Recipe) -> I
         yield f"ep={ep} must divide tp x dp ({tp * dp})"
     if recipe.microbatches % dp:
         yield f"train.microbatches ({recipe.microbatches}) cannot be divided over dp={dp}"
-    if model.layers and model.layers % pp:
-        yield f"layers ({model.layers}) cannot be divided over pp={pp}"
+    yield from pipeline_problems(parallel, model, recipe)
+
+
+def pipeline_problems(parallel: Parallel, model: ModelConfig, recipe: Recipe) -> Iterator[str]:
+    pp, vpp, dp = parallel.pp, parallel.vpp, parallel.dp
+    if vpp > 1 and pp == 1:
+        yield f"vpp={vpp} needs a pipeline; set pp to 2 or more"
+        return
+    if vpp > 1 and recipe.microbatches % (pp * dp):
+        yield f"under vpp, train.microbatches ({recipe.microbatches}) must be a multiple of pp x dp ({pp * dp})"
+    if model.layers and model.layers % (pp * vpp):
+        yield f"layers ({model.layers}) cannot be divided over pp={pp}" + f" x vpp={vpp}" * (vpp > 1)
     elif model.layers and model.has_indexer:
-        for stage, first in enumerate(range(0, model.layers, model.layers // pp)):
+        kind = "virtual" if vpp > 1 else "pipeline"
+        for stage, first in enumerate(range(0, model.layers, model.layers // (pp * vpp))):
             if not model.owns_indexer(first):
-                yield f"pipeline stage {stage} would start on layer {first}, which shares an earlier layer's indexer"
+                yield f"{kind} stage {stage} would start on layer {first}, which shares an earlier layer's indexer"

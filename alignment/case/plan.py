@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from alignment.case.batches import write_batches
-from alignment.case.layout import layout_problems, pad_multiple
+from alignment.case.layout import layout_problems, pad_multiple, pipeline_problems
 from alignment.case.load import LoadedCase
 from alignment.case.model_source import (
     ModelSource,
@@ -104,11 +104,16 @@ def make_plan(loaded: LoadedCase) -> Plan:
     multiple = case_padding(case)
     sides = {name: _plan_side(loaded, name, source, multiple) for name in case.sides}
     for side in sides.values():
-        if side.side.command or side.side.recipe:
+        if side.side.command:
             continue
         assert side.model
-        layout = layout_problems(side.parallel, side.model, side.recipe)
-        if problems := [*_backend_problems(side, side.model, case), *_optimizer_problems(side), *layout]:
+        if own := loaded.recipes.get(side.name):
+            is_checked = side.parallel.vpp > 1 and own.has_equal_stages
+            problems = list(pipeline_problems(side.parallel, side.model, side.recipe)) if is_checked else []
+        else:
+            layout = layout_problems(side.parallel, side.model, side.recipe)
+            problems = [*_backend_problems(side, side.model, case), *_optimizer_problems(side), *layout]
+        if problems:
             raise AlignError(f"{loaded.path}: side {side.name} cannot run: " + "; ".join(problems))
     return Plan(loaded, source, sides, multiple)
 

@@ -23,6 +23,11 @@ MODEL_KEY = {"swift": "model", "paddle": "model_name_or_path"}
 _MOST_RANKS = 8  # a larger layout runs in one process
 _LAUNCH = re.compile(r"NPROC_PER_NODE|NNODES|NODE_RANK|MASTER_\w+|\w+_VISIBLE_DEVICES")  # the launcher sets its own
 _SECRET = re.compile(r"(hub|swanlab|wandb)_\w*(token|key|secret|url|password)")  # a run's folder gets shared
+_OWN_STAGES = (
+    "pipeline_model_parallel_layout",
+    "decoder_first_pipeline_num_layers",
+    "decoder_last_pipeline_num_layers",
+)
 _FROM_THE_RECIPE = {"microbatches", "micro_batch_size"}
 
 
@@ -34,6 +39,10 @@ class RecipeSide:
     @property
     def keys(self) -> dict[str, Any]:
         return {key: value for key, value in self.recipe.raw.items() if key != "ENV" and not _SECRET.fullmatch(key)}
+
+    @property
+    def has_equal_stages(self) -> bool:
+        return not any(self.recipe.given.get(key) for key in _OWN_STAGES)
 
     @property
     def model(self) -> str | None:
@@ -127,7 +136,8 @@ def _side(case: Case, side: Side, recipe: Recipe, microbatches: int) -> Side:
         update["use_accuracy_compatible"] = bool(recipe.get("use_accuracy_compatible", bool))
     if recipe.stack == "swift":
         layout = Layout.of(recipe)
-        parallel = Parallel(tp=layout.tp, sp=layout.sp, ep=layout.ep, pp=layout.pp)
+        vpp = max(recipe.get("virtual_pipeline_model_parallel_size", int) or 1, 1) if layout.pp > 1 else 1
+        parallel = Parallel(tp=layout.tp, sp=layout.sp, ep=layout.ep, pp=layout.pp, vpp=vpp)
         if parallel.world_size <= _MOST_RANKS and not microbatches % parallel.dp:
             update["parallel"] = parallel
     return side.model_copy(update=update)

@@ -67,10 +67,11 @@ def open_dump(path: Path, *, verify: bool = False) -> Dump:
             settings.update({name: dict(values) for name, values in manifest["settings"].items()})
             for name, facts in manifest.get("parameters", {}).items():
                 parameters.setdefault(name, {str(fact): str(value) for fact, value in facts.items()})
+            stage, stages = manifest["stage"], manifest.get("virtual_stages", {})
             for position, (tensor, count) in enumerate(_rank_tensors(path, manifest, verify)):
                 key, known = tensor.key, tensors.setdefault(tensor.key, tensor)
                 if known is tensor:
-                    summands[key], order[key] = count, _order(key, int(manifest["stage"]), position)
+                    summands[key], order[key] = count, _order(key, int(stages.get(key.name, stage)), position)
                 elif (known.shape, known.dtype, summands[key]) == (tensor.shape, tensor.dtype, count):
                     known.pieces += tensor.pieces
                 else:

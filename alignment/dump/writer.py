@@ -58,6 +58,7 @@ class DumpWriter:
     """The manifest is written by `finish` and by nothing else, so a dump that was cut off has none.
 
     `run` must be equal on all ranks of one run. `stage` is the rank's pipeline stage, which orders its tensors.
+    A rank with several virtual stages keeps `virtual_stage` current, and a name belongs to the first that records it.
     """
 
     def __init__(
@@ -75,6 +76,8 @@ class DumpWriter:
             raise AlignError("keep either sketches or digests only; a sketch comes with its tensor's digest")
         self.directory, self.rank, self.digests_only, self.sketch = directory, rank, digests_only, sketch
         self._identity = {"rank": rank, "world_size": world_size, "stage": stage, "run": run}
+        self.virtual_stage = stage
+        self._stages: dict[str, int] = {}
         try:
             directory.mkdir(parents=True, exist_ok=True)
             self._index = (directory / layout.index_name(rank)).open("xb")
@@ -153,6 +156,8 @@ class DumpWriter:
             "settings": settings or {},
             "parameters": parameters or {},
         }
+        if others := {name: stage for name, stage in self._stages.items() if stage != manifest["stage"]}:
+            manifest["virtual_stages"] = others
         text = json.dumps(manifest, indent=1, default=str, ensure_ascii=False)
         # A path in the provenance may not be UTF-8.
         write_atomic((into or self.directory) / layout.manifest_name(self.rank), text.encode(errors="replace"))
@@ -203,6 +208,7 @@ class DumpWriter:
         line = json.dumps(record, separators=(",", ":")).encode() + b"\n"
         self._index.write(line)
         self._index_hash.update(line)
+        self._stages.setdefault(label.key.name, self.virtual_stage)
         self._count += 1
 
     def _file_for(self, name: str) -> TensorFileWriter:

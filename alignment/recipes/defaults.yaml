@@ -177,6 +177,7 @@ paddle_other:
   sft_loss_ratio: 0.0
 
 swift_other:
+  virtual_pipeline_model_parallel_size: null
   finetune: true
   perform_initialization: false
   load_args: false

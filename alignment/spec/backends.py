@@ -49,7 +49,7 @@ _SWIFT_SFT = Preload(("alignment.drivers.swift_sft.on_cpu",), _MEGATRON.loggers)
 _PADDLEFORMERS_CLI = Preload(("alignment.drivers.paddleformers_cli.train",), _PADDLE.loggers)
 
 BACKENDS = {
-    "megatron": Backend("torch", _MEGATRON, ("tp", "sp", "ep", "pp", "dp"), features=("recompute",)),
+    "megatron": Backend("torch", _MEGATRON, ("tp", "sp", "ep", "pp", "vpp", "dp"), features=("recompute",)),
     "transformers": Backend("torch", _TRANSFORMERS, extra_losses=False),
     "paddle": Backend("paddle", _PADDLE, ("tp", "sp", "ep", "dp"), own_code=("model", "optimizer")),
     "paddleformers": Backend(
@@ -67,7 +67,9 @@ BACKENDS = {
         own_code=("optimizer",),
         gpu_package="paddlefleet",
     ),
-    "swift_sft": Backend("torch", _SWIFT_SFT, ("tp", "sp", "ep", "pp", "dp"), workflow="megatron sft", like="megatron"),
+    "swift_sft": Backend(
+        "torch", _SWIFT_SFT, ("tp", "sp", "ep", "pp", "vpp", "dp"), workflow="megatron sft", like="megatron"
+    ),
     "paddleformers_cli": Backend(
         "paddle", _PADDLEFORMERS_CLI, workflow="paddleformers-cli train", like="paddleformers"
     ),

@@ -13,6 +13,7 @@ from alignment.compare.policy import KnownDivergence
 from alignment.drivers.paddleformers_cli import changes as paddle_changes
 from alignment.drivers.recipes.copy import Copy
 from alignment.drivers.swift_sft import changes as swift_changes
+from alignment.errors import AlignError
 from alignment.recipes.advice import advise, is_overruled
 from alignment.recipes.check import compare_recipes
 from alignment.recipes.datasets import compare_files
@@ -67,6 +68,16 @@ def test_paths_are_found_beside_the_recipe(pair, prepared):
 
 def test_unequal_precisions_are_compared_in_float64(pair):
     assert pair("sides.paddle.options.compute_type=float32").case.precision == "lifted"
+
+
+def test_virtual_stages_are_kept_where_the_layers_allow_them(pair):
+    keys = [f"sides.torch.options.{kind}pipeline_model_parallel_size=2" for kind in ("", "virtual_")]
+    kept = job(pair(*keys, "model={tiny: glm4_moe}"), "torch")
+    copy = Copy(kept.options, {"virtual_pipeline_model_parallel_size": None})
+    swift_changes.adapt(copy, kept)
+    assert (kept.parallel.vpp, copy.keys["virtual_pipeline_model_parallel_size"]) == (2, 2)
+    with pytest.raises(AlignError, match=r"layers \(2\) cannot be divided over pp=2 x vpp=2"):
+        make_plan(pair(*keys))
 
 
 def test_a_run_is_no_longer_than_its_recipes(pair):

@@ -94,6 +94,7 @@ def _from_case(job: Job, model: Checkpoint) -> dict[str, Any]:
         "sequence_parallel": parallel.sp,
         "expert_model_parallel_size": parallel.ep,
         "pipeline_model_parallel_size": parallel.pp,
+        **({"virtual_pipeline_model_parallel_size": parallel.vpp} if parallel.vpp > 1 else {}),  # or left to `options`
         "global_batch_size": recipe.microbatches * recipe.micro_batch_size,
         "train_iters": recipe.steps,
         "lr_decay_style": recipe.lr_schedule,

@@ -53,7 +53,8 @@ def _precision(copy: Copy, job: Job) -> None:
 def _layout(copy: Copy, job: Job) -> None:
     parallel = job.parallel
     copy.set(LAYOUT, tensor_model_parallel_size=parallel.tp, expert_model_parallel_size=parallel.ep)
-    copy.set(LAYOUT, pipeline_model_parallel_size=parallel.pp, virtual_pipeline_model_parallel_size=None)
+    copy.set(LAYOUT, pipeline_model_parallel_size=parallel.pp)
+    copy.set(LAYOUT, virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None)
     copy.set(LAYOUT, expert_tensor_parallel_size=1)
     if parallel.pp == 1:
         copy.set(LAYOUT, decoder_first_pipeline_num_layers=None, decoder_last_pipeline_num_layers=None)
