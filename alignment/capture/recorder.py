@@ -9,6 +9,7 @@ import numpy as np
 
 from alignment.capture.adapter import Adapter
 from alignment.capture.isolation import Reference
+from alignment.capture.slices import Slice
 from alignment.dump.dtypes import decode, encode
 from alignment.dump.keys import PARAMETER_KINDS, SUMMARY_KINDS, Key
 from alignment.dump.model import Shape
@@ -71,6 +72,7 @@ class Recorder:
         self.scales: dict[int | None, float] = {}
         self.has_token_losses = False
         self.tracer: Tracer | None = None
+        self.elsewhere: set[str] = set()  # with a `prefix`, the parameters that only other ranks update
         self._found_scales: dict[tuple[int, int | None], float] = {}
 
     @property
@@ -121,11 +123,20 @@ class Recorder:
 
         return self.adapter.intercept(tensor, forward, backward, shared=kind == "input")
 
-    def parameters(self, kind: str, tensors: Iterable[tuple[Any, Sequence[Site]]]) -> None:
-        """Record `weight`, `grad` or `updated` tensors. Isolation overwrites them in place."""
-        for tensor, sites in tensors if self.active else ():
-            if (pinned := self._observe(Key(self.step, None, kind, ""), tensor, sites, None)) is not tensor:
+    def parameters(self, kind: str, tensors: Iterable[tuple[Any, Sequence[Site]]], *, record: bool = True) -> None:
+        """Record `weight`, `grad` or `updated` tensors, or slices of them. Isolation overwrites them in place."""
+        key = Key(self.step, None, kind, "")
+        for held, sites in tensors if self.active else ():
+            tensor, own = self._of_slice(kind, held, sites) if isinstance(held, Slice) else (held, sites)
+            if own and (pinned := self._observe(key, tensor, own, None, record)) is not tensor:
                 self.adapter.assign(tensor, pinned)
+
+    def _of_slice(self, kind: str, held: Slice, sites: Sequence[Site]) -> tuple[Any, Sequence[Site]]:
+        wanted = [site for site in sites if self.selection.wants(self.step, kind, site.name)]
+        own = list(held.sites(kind, wanted, placed=not self.prefix))
+        if self.prefix:
+            self.elsewhere |= {site.name for site in wanted} - {site.name for site in own}
+        return held.values, own
 
     def scalar(self, kind: str, name: str, value: float, dtype: str, *, micro: int | None = None) -> None:
         """Record a number, given the dtype that it was computed in."""

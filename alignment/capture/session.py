@@ -20,6 +20,7 @@ from alignment.capture.parameters import Names, Parameter, find_parameters
 from alignment.capture.provenance import process_facts
 from alignment.capture.recorder import Recorder
 from alignment.capture.roles.attach import attach_taps
+from alignment.capture.slices import local
 from alignment.capture.stack import Stack
 from alignment.capture.taps import Scope, Taps
 from alignment.capture.tracing.lines import definition_of
@@ -142,7 +143,7 @@ class Session:
         # Its place in the global batch. A rank that is kept apart counts only its own.
         recorder.micro = earlier * stack.data_size + stack.data_rank if self.merged else earlier
         if not earlier and not chunk[1]:
-            recorder.parameters("weight", ((each.tensor, each.sites) for each in parameters))
+            recorder.parameters("weight", ((self.stack.weight(each.tensor), each.sites) for each in parameters))
         if recorder.tracer:
             recorder.tracer.begin_microbatch()
         fields = fields_of(stack, call)
@@ -194,8 +195,8 @@ class Session:
             )
         recorder.micro = None
         self.objective.record_step(max(self._forwards.values()) * (stack.data_size if self.merged else 1))
-        if reason := stack.gradients_left_out(optimizer):
-            self.note(reason)
+        if shards := stack.find_shards(optimizer):
+            self.info["optimizer_shards"] = shards
         self.update.before_clipping()
         settings, self.in_step = stack.optimizer_settings(optimizer), True
         rate = float(settings.pop("lr"))
@@ -222,7 +223,7 @@ class Session:
             self.info["resumed_after"] = taken
         if (reference := self.recorder.reference) and reference.dump.info.get("resumed_after", taken) != taken:
             raise AlignError(f"{self.options.isolate}: began at another step than this run, so it cannot isolate it")
-        own = {id(self.stack.master(each.tensor, optimizer)) for each in self.parameters}
+        own = {id(local(self.stack.master(each.tensor, optimizer))) for each in self.parameters}
         own |= {id(each.tensor) for each in self.parameters} | set(map(id, self.stack.statistics().values()))
         if others := sum(id(tensor) not in own for tensor in self.stack.optimized(optimizer)):
             self.note(f"the optimizer also updates {others} tensors outside the model, which were left out")
@@ -266,6 +267,7 @@ class Session:
             }
             for each in self.parameters
             for site in each.sites
+            if site.name not in self.recorder.elsewhere
         }
 
     def abandon(self) -> None:

@@ -102,9 +102,20 @@ class Stack(abc.ABC):
         """The microbatch's rows and length, for a pipeline stage that is given no token ids."""
         return ()
 
-    def gradients_left_out(self, optimizer: Any) -> str:
-        """Why this optimizer's gradients cannot be recorded; empty if they can."""
-        return ""
+    def find_shards(self, optimizer: Any) -> int:
+        """Called as each step begins. Returns the number of ranks that the optimizer is sharded over, or 0.
+
+        From then on, each method that returns a parameter's weight or gradient may return this rank's `Slice` of it.
+        """
+        return 0
+
+    def weight(self, tensor: Any) -> Any:
+        """What the model holds of a parameter between two steps."""
+        return tensor
+
+    def updated(self, tensor: Any, optimizer: Any) -> Any:
+        """What a step has made of a parameter."""
+        return self.master(tensor, optimizer)
 
     def applied_gradient(self, tensor: Any) -> Any | None:
         """The gradient that the optimizer's kernel is about to use."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from alignment.capture.parameters import Parameter
+from alignment.capture.slices import Slice, local
 
 if TYPE_CHECKING:
     from alignment.capture.session import Session
@@ -38,7 +39,7 @@ class Update:
         gradients = ((self._stack.gradient(each.tensor), each) for each in self.trained())
         self._recorder.parameters("grad", ((grad, each.sites) for grad, each in gradients if grad is not None))
         for each in reversed(list(self.trained())):
-            grad = self._stack.gradient(each.tensor)
+            grad = local(self._stack.gradient(each.tensor))
             if grad is not None and (sample := self._sample(grad)).any() and np.isfinite(sample).all():
                 self._probe = each.tensor, sample
                 break
@@ -61,7 +62,8 @@ class Update:
 
     def clipped(self, gradients: Iterable[tuple[Any, Any]]) -> None:
         """Each parameter with the gradient that the optimizer is about to use. The factor is read off those."""
-        pairs, adapter = [(tensor, grad) for tensor, grad in gradients if grad is not None], self._recorder.adapter
+        adapter = self._recorder.adapter
+        pairs = [(tensor, grad) for tensor, held in gradients if (grad := local(held)) is not None]
         for tensor, grad in pairs:
             if self._probe and tensor is self._probe[0]:
                 before, self._probe = self._probe[1], None
@@ -83,12 +85,20 @@ class Update:
             yield
 
     def finish(self, optimizer: Any) -> None:
-        recorder, adapter = self._recorder, self._recorder.adapter
+        recorder = self._recorder
         for name in ("grad_norm", "clip_factor", "lr"):
             if name in self._numbers:
                 recorder.scalar("optimizer", f"optimizer.{name}", *self._numbers[name])
         for each in self._session.parameters if recorder.active else ():
-            master = self._stack.master(each.tensor, optimizer)
-            recorder.parameters("updated", [(master, each.sites)])
-            if recorder.reference and master is not each.tensor:  # the model's own copy has to follow
-                adapter.assign(each.tensor, adapter.restore(recorder.values(master), each.tensor))
+            updated = self._stack.updated(each.tensor, optimizer)
+            recorder.parameters("updated", [(updated, each.sites)])
+            if recorder.reference and updated is not each.tensor:
+                self._follow(each, updated)
+
+    def _follow(self, each: Parameter, master: Any) -> None:
+        """Isolation has overwritten a master weight, and the model's own copy has to follow."""
+        recorder, adapter = self._recorder, self._recorder.adapter
+        if isinstance(master, Slice):  # the reference has the other ranks' slices too
+            recorder.parameters("updated", [(self._stack.weight(each.tensor), each.sites)], record=False)
+        else:
+            adapter.assign(each.tensor, adapter.restore(recorder.values(master), each.tensor))

@@ -11,7 +11,9 @@ from megatron.core.models.common.language_module.language_module import Language
 
 from alignment.capture.adapter import Adapter, Call
 from alignment.capture.frameworks import megatron_hooks, megatron_pipeline
+from alignment.capture.frameworks.megatron_sharding import Shards
 from alignment.capture.frameworks.torch_stack import TorchStack
+from alignment.capture.slices import like
 from alignment.capture.taps import Taps
 from alignment.pairing.sites import Split
 from alignment.spec.model import mtp_loss_name
@@ -19,10 +21,6 @@ from alignment.spec.model import mtp_loss_name
 if TYPE_CHECKING:
     from alignment.capture.session import Session
 
-_SHARDED = (
-    "parameter gradients and master weights were left out: the distributed optimizer spreads them over the "
-    "data-parallel ranks; set use_distributed_optimizer to false to record them"
-)
 _ADDS_BIAS_LATER = re.compile(r"\.(linear_proj|linear_fc[12]|self_attention|mlp|shared_experts)$")
 
 
@@ -41,7 +39,7 @@ class MegatronStack(TorchStack):
         self.tensor_size, self.sequence_parallel = config.tensor_model_parallel_size, config.sequence_parallel
         self.backpropagates_sums = config.calculate_per_token_loss and not config.fp16
         self.mtp_layers = getattr(config, "mtp_unroll_steps", None) or getattr(config, "mtp_num_layers", None) or 0
-        self._sharded = False
+        self._shards = Shards()
 
     @classmethod
     def fits(cls, model: Any) -> bool:
@@ -123,21 +121,29 @@ class MegatronStack(TorchStack):
         parts = self.tensor_size if self.sequence_parallel else 1
         return () if received is None else (received.shape[1], received.shape[0] * parts)
 
-    def gradients_left_out(self, optimizer: Any) -> str:
-        copies = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
-        if self.config.num_moe_experts:  # tensor-parallel ranks hold copies of whole experts
-            copies = max(copies, parallel_state.get_expert_data_parallel_world_size())
-        self._sharded = optimizer.config.use_distributed_optimizer and copies > 1
-        return _SHARDED * self._sharded
+    def find_shards(self, optimizer: Any) -> int:
+        self._shards = Shards(optimizer)
+        return self._shards.ranks
+
+    def weight(self, tensor: Any) -> Any:
+        return self._shards.cut(tensor, tensor) if tensor in self._shards and self._shards.gathers_late else tensor
 
     def gradient(self, tensor: Any) -> Any | None:
-        return None if self._sharded else super().gradient(tensor)
+        return self._shards.cut(tensor, tensor.main_grad) if tensor in self._shards else super().gradient(tensor)
 
     def applied_gradient(self, tensor: Any) -> Any | None:
-        return None if self._sharded else super().applied_gradient(tensor)
+        if tensor not in self._shards:
+            return super().applied_gradient(tensor)
+        grad = getattr((master := self._shards.master(tensor)).values, "grad", None)
+        return self.gradient(tensor) if grad is None else like(master, grad)
 
     def master(self, tensor: Any, optimizer: Any) -> Any:
-        return tensor if self._sharded else super().master(tensor, optimizer)
+        return self._shards.master(tensor) if tensor in self._shards else super().master(tensor, optimizer)
+
+    def updated(self, tensor: Any, optimizer: Any) -> Any:
+        """A wide weight is its own master. Each rank's copy of it also shows what Megatron has gathered."""
+        is_wide = tensor in self._shards and tensor.element_size() >= 4
+        return self.weight(tensor) if is_wide else self.master(tensor, optimizer)
 
     def optimizer_settings(self, optimizer: Any) -> dict[str, Any]:
         return super().optimizer_settings(optimizer) | {"clip_grad": optimizer.config.clip_grad}
