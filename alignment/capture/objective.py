@@ -12,6 +12,7 @@ import numpy as np
 from alignment.capture.recorder import AS_IT_IS, View
 from alignment.dump.dtypes import encode, is_float, roundoff
 from alignment.pairing.sites import Layout, Site
+from alignment.spec.model import AUX_LOSS
 
 if TYPE_CHECKING:
     from alignment.capture.session import Session
@@ -33,6 +34,7 @@ class Microbatch:
     attached: float = 0.0  # terms that enter the graph elsewhere, each times its own gradient
     reported: float = 0.0  # the trainer's own sum of the token losses
     reports: float = 0.0
+    auxiliary: float = 0.0  # the routers' auxiliary losses, without their weight
 
 
 class Objective:
@@ -143,6 +145,10 @@ class Objective:
         number, dtype = float(self._recorder.values(value).item()), self._recorder.adapter.dtype(value)
         self._recorder.scalar("loss", name, number, dtype, micro=self._recorder.micro)
 
+    def auxiliary(self, value: Any, *, on_every_rank: bool = False) -> None:
+        """One router's auxiliary loss, or this rank's part of it. The sum over routers and ranks is recorded."""
+        self._current(on_every_rank=on_every_rank).auxiliary += float(self._recorder.values(value).item())
+
     def terms_of(self, result: Any) -> None:
         """The further losses among a model's results, such as `aux_loss`."""
         adapter = self._recorder.adapter
@@ -191,6 +197,8 @@ class Objective:
     def _record_microbatches(self, micros: list[Microbatch], dtype: str) -> None:
         weights = [each.scale * each.labels for each in micros]
         for number, (seen, weight) in enumerate(zip(micros, weights, strict=True)):
+            if seen.auxiliary:
+                self._recorder.scalar("loss", AUX_LOSS, seen.auxiliary, dtype, micro=number)
             if weight and seen.roots:
                 self._recorder.scalar("loss", "objective", (seen.root + seen.attached) / weight, dtype, micro=number)
             if sum(weights):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from alignment.case.batches import write_batches
+from alignment.case.features import idle_keys
 from alignment.case.layout import layout_problems, pad_multiple, pipeline_problems
 from alignment.case.load import LoadedCase
 from alignment.case.model_source import (
@@ -113,6 +114,7 @@ def make_plan(loaded: LoadedCase) -> Plan:
         else:
             layout = layout_problems(side.parallel, side.model, side.recipe)
             problems = [*_backend_problems(side, side.model, case), *_optimizer_problems(side), *layout]
+            problems += idle_keys(side.recipe, side.model, side.source.tensors() if side.source else ())
         if problems:
             raise AlignError(f"{loaded.path}: side {side.name} cannot run: " + "; ".join(problems))
     return Plan(loaded, source, sides, multiple)

@@ -19,11 +19,12 @@ class Family:
     expert_projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     router_bias: str = "gate.e_score_correction_bias"
     qk_norm: str | None = None  # what `use_qk_norm` normalises: each "head", or the whole "projection"
+    balances_rows: bool = False  # whether the auxiliary loss is of each row, and not of the whole microbatch
 
 
 FAMILIES = {
     "glm_moe_dsa": Family(latent_attention=True, indexer=True, moe="mlp"),
-    "deepseek_v3": Family(latent_attention=True, moe="mlp"),
+    "deepseek_v3": Family(latent_attention=True, moe="mlp", balances_rows=True),
     "glm4_moe": Family(moe="mlp", qk_norm="head"),
     "minimax_m2": Family(
         moe="block_sparse_moe",

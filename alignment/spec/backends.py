@@ -47,16 +47,20 @@ _PADDLE = Preload(("alignment.drivers.paddle.train",), ("paddle.hapi.logger",))
 _PADDLEFORMERS = Preload(("alignment.drivers.paddleformers.train",))
 _SWIFT_SFT = Preload(("alignment.drivers.swift_sft.on_cpu",), _MEGATRON.loggers)
 _PADDLEFORMERS_CLI = Preload(("alignment.drivers.paddleformers_cli.train",), _PADDLE.loggers)
+_BALANCING = ("aux_loss_weight", "router_bias_update_rate")
 
 BACKENDS = {
-    "megatron": Backend("torch", _MEGATRON, ("tp", "sp", "ep", "pp", "vpp", "dp"), features=("recompute",)),
-    "transformers": Backend("torch", _TRANSFORMERS, extra_losses=False),
-    "paddle": Backend("paddle", _PADDLE, ("tp", "sp", "ep", "dp"), own_code=("model", "optimizer")),
+    "megatron": Backend("torch", _MEGATRON, ("tp", "sp", "ep", "pp", "vpp", "dp"), features=("recompute", *_BALANCING)),
+    "transformers": Backend("torch", _TRANSFORMERS, extra_losses=False, features=("aux_loss_weight",)),
+    "paddle": Backend(
+        "paddle", _PADDLE, ("tp", "sp", "ep", "dp"), features=_BALANCING, own_code=("model", "optimizer")
+    ),
     "paddleformers": Backend(
         "paddle",
         _PADDLEFORMERS,
         precisions=("lifted", "float32"),
         extra_losses=False,
+        features=("aux_loss_weight",),
         own_code=("optimizer",),
     ),
     "paddlefleet": Backend(

@@ -86,6 +86,11 @@ class Recipe:
         if self.min_lr > self.lr:
             raise ValueError("min_lr must not exceed lr")
 
+    @property
+    def balances(self) -> bool:
+        """Whether routers count their tokens, and so have to be told of padding."""
+        return bool(self.aux_loss_weight or self.router_bias_update_rate)
+
     def changed(self) -> dict[str, Any]:
         """The keys that are not at their defaults."""
         return {name: value for name, value in dataclasses.asdict(self).items() if value != getattr(Recipe, name)}

@@ -36,6 +36,7 @@ _MAY_BE_ZERO = ("head_dim", "mlp_size", "experts", "expert_size", "shared_expert
 OTHER_TOWER = re.compile(r"vision|visual|audio|image|multi_?modal")
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks)\.(\d+)\.(.*)")
 MTP_MODULE = re.compile(r"(?:^|\.)mtp(?:_\w+)?\.")
+AUX_LOSS = "aux_loss"  # the name of a microbatch's auxiliary loss, over all routers and without its weight
 
 
 class ModelConfig:

@@ -14,7 +14,7 @@ import torch
 from megatron.core.optimizer import optimizer as optimizers
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer import multi_token_prediction
-from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe import moe_utils, router
 
 from alignment.capture import current, follower
 from alignment.capture.frameworks import megatron_gradients
@@ -72,6 +72,7 @@ def follow_megatron() -> None:
     _wrap_if_there(schedules, "forward_step_calc_loss", _total)
     _wrap_if_there(multi_token_prediction.MTPLossAutoScaler, "apply", functools.partial(_attach_term, False))
     _wrap_if_there(moe_utils.MoEAuxLossAutoScaler, "apply", functools.partial(_attach_term, True))
+    _wrap_if_there(router.TopKRouter, "attach_and_log_load_balancing_loss", _log_auxiliary_loss)
     _wrap_if_there(multi_token_prediction.MTPLossLoggingHelper, "save_metrics_to_tracker", _log_mtp_loss)
     if dsa := sys.modules.get(_SPARSE_ATTENTION):
         _wrap_if_there(dsa, "fused_qk_topk_naive", _choose)
@@ -120,6 +121,14 @@ def _log_mtp_loss(original: Callable[..., None], loss: torch.Tensor, *args: Any,
     if session := current.training():
         session.objective.term(mtp_loss_name(session.call_number("loss", "mtp")), loss)
     original(loss, *args, **kwargs)
+
+
+def _log_auxiliary_loss(
+    original: Callable[..., Any], gate: Any, carrier: Any, weight: float, loss: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    if session := current.training():
+        session.objective.auxiliary(loss.detach() / weight, on_every_rank=session.stack.sequence_parallel)
+    return original(gate, carrier, weight, loss, *args, **kwargs)
 
 
 def _index(taps: Taps, native: str, indexer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ from alignment.capture.stacks.paddlefleet import FleetNamed
 from alignment.capture.taps import Taps
 from alignment.pairing.sites import BATCH_FIRST, Site, Split
 from alignment.reference.model import attention
+from alignment.reference.model.balance import AuxiliaryLoss
 from alignment.reference.model.losses import LanguageLoss, Losses, TokenLoss
 from alignment.spec.job import IGNORED_LABEL
 from alignment.spec.model import mtp_loss_name
@@ -60,6 +61,8 @@ class ReferenceStack(FleetNamed):
                 taps.watch(f"{native}.k_rope", module.k_rope, owner=name)
                 if module.loss is not None:
                     self.adapter.hook(module.loss, None, functools.partial(_on_term, session, f"{name}.loss"))
+            elif isinstance(module, AuxiliaryLoss):
+                self.adapter.hook(module, None, functools.partial(_on_auxiliary, session))
             elif isinstance(module, LanguageLoss):
                 _follow_loss(session, native, module)
         self.adapter.hook(self.model, None, functools.partial(_on_losses, session))
@@ -72,6 +75,10 @@ def _on_mask(taps: Taps, name: str, native: str, call: Call) -> Call:
 
 def _on_term(session: Session, name: str, value: Any) -> None:
     session.objective.term(name, value)
+
+
+def _on_auxiliary(session: Session, value: Any) -> None:
+    session.objective.auxiliary(value)
 
 
 def _on_losses(session: Session, losses: Losses) -> None:

@@ -41,6 +41,7 @@ _REQUIRED = {
     "fp16": False,
 }
 _EXTRA = "megatron_extra_kwargs"  # ms-swift hands these to the model's config as they are
+_BIAS_RATE = "moe_router_bias_update_rate"
 # Arguments that ms-swift passes on under another name. The rest have an effect only if one of the configs has them.
 _RENAMED = (
     _EXTRA,
@@ -61,7 +62,7 @@ def swift_arguments(job: Job, model: Checkpoint) -> MegatronArguments:
     _check_options(job, fixed)
     chosen: dict[str, Any] = _DEFAULTS | _recompute(job) | (accuracy.ARGUMENTS if job.use_accuracy_compatible else {})
     chosen |= {"accumulate_allreduce_grads_in_fp32": fixed["bf16"], **job.options}
-    extra = {"moe_router_bias_update_rate": 0.0, "deterministic_mode": job.deterministic_mode}
+    extra = {_BIAS_RATE: job.recipe.router_bias_update_rate, "deterministic_mode": job.deterministic_mode}
     chosen[_EXTRA] = extra | job.options.get(_EXTRA, {})
     return MegatronArguments(**_accepted(chosen | fixed))
 
@@ -103,6 +104,7 @@ def _from_case(job: Job, model: Checkpoint) -> dict[str, Any]:
         "mtp_num_layers": model.mtp_layers or None,
         "mtp_loss_scaling_factor": recipe.mtp_loss_weight,
         "dsa_indexer_loss_coeff": recipe.indexer_loss_weight,
+        **({"moe_aux_loss_coeff": recipe.aux_loss_weight} if recipe.aux_loss_weight else {}),
     }
 
 
@@ -125,6 +127,8 @@ def _check_options(job: Job, fixed: dict[str, Any]) -> None:
     extra, settings = job.options.get(_EXTRA, {}), field_names(ModelConfig)
     if not isinstance(extra, dict):
         raise AlignError(f"{where}.{_EXTRA} must be a mapping, found {extra!r}")
+    if _BIAS_RATE in extra and job.recipe.router_bias_update_rate:
+        raise AlignError(f"{where}.{_EXTRA}: {_BIAS_RATE} cannot be set here; train.router_bias_update_rate sets it")
     for name in extra:
         if name not in settings:
             raise AlignError(f"{where}.{_EXTRA}: Megatron has no setting {name!r}{did_you_mean(name, settings)}")

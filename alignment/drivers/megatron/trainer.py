@@ -20,6 +20,7 @@ from transformers import AutoConfig
 from alignment.drivers.anchors import print_anchors
 from alignment.drivers.failures import done_by
 from alignment.drivers.megatron.arguments import field_names, swift_arguments
+from alignment.drivers.megatron.balance import RouterPadding
 from alignment.drivers.megatron.trace import Trace
 from alignment.drivers.megatron.weights import load_weights
 from alignment.drivers.progress import Ready, steps
@@ -49,6 +50,7 @@ def run(job: Job, ready: Ready) -> None:
 class _Trainer:
     def __init__(self, job: Job, args: Any, chunks: list[torch.nn.Module]) -> None:
         self.job, self.args = job, args
+        self.padding = RouterPadding(job, chunks)
         self.wrapped = swift_utils.wrap_model(args, chunks)
         for wrapper in self.wrapped:
             wrapper.train()
@@ -90,6 +92,7 @@ class _Trainer:
         device = torch.cuda.current_device()
         batch = {name: torch.from_numpy(array).to(device) for name, array in next(batches)._asdict().items()}
         rows, length = batch["input_ids"].shape
+        self.padding.real = batch["attention_mask"]
         # Causal only. Each microbatch needs a tensor of its own: DSA keeps its shared choices on it.
         future = torch.ones(length, length, dtype=torch.bool, device=device).triu(1)
         batch["attention_mask"] = future.expand(rows, 1, length, length)

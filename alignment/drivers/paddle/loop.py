@@ -12,11 +12,12 @@ from alignment.errors import AlignError
 from alignment.reference.gradients import Gradients
 from alignment.reference.mesh import Mesh
 from alignment.reference.model.losses import Losses
+from alignment.reference.model.mlp import update_router_biases
 from alignment.reference.optimizer import AdamW, is_decayed
 from alignment.spec.job import Job
 
-# (input_ids, labels, position_ids) -> a microbatch's losses
-Forward = Callable[[paddle.Tensor, paddle.Tensor, paddle.Tensor], Losses]
+# (input_ids, labels, position_ids, and attention_mask if the recipe `balances`) -> a microbatch's losses
+Forward = Callable[..., Losses]
 
 
 def run(job: Job, mesh: Mesh, model: paddle.nn.Layer, forward: Forward) -> None:
@@ -31,7 +32,7 @@ def run(job: Job, mesh: Mesh, model: paddle.nn.Layer, forward: Forward) -> None:
     for step in steps(job):
         counted = 0
         for batch in job.step_batches(step, multiple)[mesh.dp.rank :: mesh.dp.size]:
-            objective, main = forward(*map(paddle.to_tensor, (batch.input_ids, batch.labels, batch.position_ids)))
+            objective, main = forward(*map(paddle.to_tensor, batch if recipe.balances else batch[:3]))
             print_anchors(mesh.world.rank, main.per_token.numpy(), batch.labels)
             objective.backward()
             gradients.accumulate()
@@ -42,6 +43,7 @@ def run(job: Job, mesh: Mesh, model: paddle.nn.Layer, forward: Forward) -> None:
                 parameter.main_grad = grad
             else:
                 parameter._copy_gradient_from(grad)
+        update_router_biases(model)
         optimizer.set_lr(recipe.lr_at(step))
         optimizer.step()
         for parameter in parameters:

@@ -12,6 +12,7 @@ import paddle
 import paddleformers  # it looks for PaddleFleet at import, and must not find a stand-in
 from paddle import nn
 
+from alignment.drivers.aux_loss import AuxiliaryLoss
 from alignment.drivers.failures import done_by
 from alignment.errors import AlignError, did_you_mean
 from alignment.patches.no_fleet import stand_in_for_what_is_absent
@@ -93,14 +94,22 @@ def _configure(config: Any, job: Job, fleet_settings: dict[str, Any] | None) -> 
 class Objective:
     """The library's own cross-entropy, summed over the labels. Its criterion would take a microbatch's mean."""
 
-    def __init__(self, model: nn.Layer) -> None:
-        self.model = model
+    def __init__(self, model: nn.Layer, aux_loss_weight: float) -> None:
+        self.model, self.aux_loss = model, AuxiliaryLoss(model, aux_loss_weight)
 
-    def __call__(self, input_ids: paddle.Tensor, labels: paddle.Tensor, position_ids: paddle.Tensor) -> Losses:
+    def __call__(
+        self,
+        input_ids: paddle.Tensor,
+        labels: paddle.Tensor,
+        position_ids: paddle.Tensor,
+        attention_mask: paddle.Tensor | None = None,
+    ) -> Losses:
+        self.aux_loss.real = attention_mask
         with done_by(LIBRARY, f"run {self.model.config.model_type}"):
             result = self.model(input_ids=input_ids, position_ids=position_ids, use_cache=False, return_dict=True)
         logits = result[0] if isinstance(result, tuple) else result.logits
         per_token = self.model.criterion.loss_func(logits.astype("float32"), labels.unsqueeze(-1)).squeeze(-1)
         counted = labels != IGNORED_LABEL
         total = (per_token * counted.astype(per_token.dtype)).sum()
-        return Losses(total, TokenLoss(total, int(counted.sum()), per_token.detach()))
+        main = TokenLoss(total, int(counted.sum()), per_token.detach())
+        return Losses(self.aux_loss.added_to(total, main.labels, result), main)

@@ -15,5 +15,5 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
     facts = runtime.prepare(job)
     model = load_model(job)
     ready(model)
-    loop.run(job, Mesh(), model, forward=Objective(model))
+    loop.run(job, Mesh(), model, forward=Objective(model, job.recipe.aux_loss_weight))
     return facts

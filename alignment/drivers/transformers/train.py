@@ -9,6 +9,7 @@ import torch
 
 from alignment.drivers import torch_runtime
 from alignment.drivers.anchors import print_anchors
+from alignment.drivers.aux_loss import AuxiliaryLoss
 from alignment.drivers.failures import done_by
 from alignment.drivers.progress import Ready, steps
 from alignment.errors import AlignError
@@ -26,6 +27,7 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
         raise AlignError(f"sides.{job.side}.options: the transformers backend takes none; found {min(job.options)}")
     torch_runtime.configure(job)
     model = _load(job)
+    aux_loss = AuxiliaryLoss(model, job.recipe.aux_loss_weight)
     ready(model)
     for name, module in model.named_modules() if job.use_accuracy_compatible else ():
         if name.endswith((".gate", ".router", ".indexer")):
@@ -34,7 +36,7 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
     for step in steps(job):
         batches = job.step_batches(step, job.recipe.pad_multiple or 1)
         for batch in batches:
-            _summed_loss(model, batch).backward()
+            _summed_loss(model, batch, aux_loss).backward()
             optimizer.accumulate()
         optimizer.step(sum(int((batch.labels != IGNORED_LABEL).sum()) for batch in batches), job.recipe.lr_at(step))
     return {}
@@ -57,14 +59,16 @@ def _load(job: Job) -> torch.nn.Module:
     return model.to(job.device).train()
 
 
-def _summed_loss(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
-    ids, labels, positions, _ = (torch.from_numpy(array).to(model.device) for array in batch)
-    logits = model(input_ids=ids, position_ids=positions, use_cache=False).logits.float()
+def _summed_loss(model: torch.nn.Module, batch: Batch, aux_loss: AuxiliaryLoss) -> torch.Tensor:
+    ids, labels, positions, aux_loss.real = (torch.from_numpy(array).to(model.device) for array in batch)
+    result = model(input_ids=ids, position_ids=positions, use_cache=False)
+    logits = result.logits.float()
     per_token = torch.nn.functional.cross_entropy(
         logits.flatten(0, 1), labels.flatten(), ignore_index=IGNORED_LABEL, reduction="none"
     ).view_as(labels)
     print_anchors(0, per_token.detach().cpu().numpy(), batch.labels)
-    return (per_token * (labels != IGNORED_LABEL)).sum()
+    counted = labels != IGNORED_LABEL
+    return aux_loss.added_to((per_token * counted).sum(), int(counted.sum()), result)
 
 
 class _Optimizer:

@@ -70,7 +70,7 @@ class SparseAttention(CoreAttention):
             scores, context.choices[self.layer] = self.indexer(*(each.detach() for each in sources), context)
             if self.indexer.loss is not None:
                 dense = masked_softmax(logits.detach(), context.causal.unsqueeze(1))
-                context.indexer_losses.append(self.indexer.loss(scores, dense, context.causal))
+                context.further_losses.append(self.indexer.loss(scores, dense, context.causal))
         return self.attend(logits, value, self.mask(context.choices[self.source_layer], context.causal))
 
 

@@ -61,6 +61,8 @@ class Config:
     mesh: Mesh
     mtp_loss_weight: float = 0.0
     indexer_loss_weight: float = 0.0
+    aux_loss_weight: float = 0.0
+    router_bias_update_rate: float = 0.0
 
     def __post_init__(self) -> None:
         self.settings = _settings(self.architecture)

@@ -11,10 +11,11 @@ import paddle
 class Context:
     positions: paddle.Tensor  # [batch, sequence]
     causal: paddle.Tensor  # [1, query, key]: True where the query may see the key
+    real: paddle.Tensor | None = None  # [batch, sequence]: 0 on padding. Given only where routers count their tokens
     choices: dict[int, paddle.Tensor] = field(default_factory=dict)  # layer -> the top-k of its indexer
-    indexer_losses: list[paddle.Tensor] = field(default_factory=list)
+    further_losses: list[paddle.Tensor] = field(default_factory=list)  # of indexers and routers, with their weights
 
     @classmethod
-    def of(cls, positions: paddle.Tensor) -> Context:
+    def of(cls, positions: paddle.Tensor, real: paddle.Tensor | None = None) -> Context:
         order = paddle.arange(positions.shape[1]).unsqueeze(0)
-        return cls(positions, order.unsqueeze(2) >= order.unsqueeze(1))
+        return cls(positions, order.unsqueeze(2) >= order.unsqueeze(1), real)

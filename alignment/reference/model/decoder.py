@@ -36,10 +36,11 @@ class DecoderLayer(nn.Layer):
         self.self_attn = LatentAttention(config, layer) if model.family.latent_attention else GroupedAttention(config)
         self.post_attention_layernorm = _hidden_norm(config)
         self.mlp = MoE(config) if model.is_moe(layer) else MLP(config.mesh, config.hidden, config["intermediate_size"])
+        self.balances = model.is_moe(layer) and self.mlp.gate.balance is not None
 
     def forward(self, x: paddle.Tensor, context: Context) -> paddle.Tensor:
         x = x + self.self_attn(self.input_layernorm(x), context)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        return x + self.mlp(self.post_attention_layernorm(x), *[context] * self.balances)
 
 
 class MTPLayer(nn.Layer):
@@ -90,8 +91,15 @@ class CausalLM(nn.Layer):
         for name in ("loss", *map(mtp_loss_name, range(self.mtp_depth))):
             self.add_sublayer(name, LanguageLoss(CrossEntropy(config.mesh.tp)))
 
-    def forward(self, input_ids: paddle.Tensor, labels: paddle.Tensor, position_ids: paddle.Tensor) -> Losses:
-        model, context = self.model, Context.of(position_ids)
+    def forward(
+        self,
+        input_ids: paddle.Tensor,
+        labels: paddle.Tensor,
+        position_ids: paddle.Tensor,
+        attention_mask: paddle.Tensor | None = None,
+    ) -> Losses:
+        """Attention is causal only. The mask is for routers that count their tokens."""
+        model, context = self.model, Context.of(position_ids, attention_mask)
         mask = (labels != IGNORED_LABEL).astype("int64")
         x = model(input_ids, context)
         main = self.loss(model.lm_head(x), labels, mask)
@@ -102,7 +110,7 @@ class CausalLM(nn.Layer):
             x = model.layers[model.depth + depth](x, model.embedding(input_ids), context)
             mtp = getattr(self, mtp_loss_name(depth))(model.lm_head(x), labels, mask)
             objective = objective + mtp.total * self.mtp_scale(main.labels, mtp.labels)
-        return Losses(sum(context.indexer_losses, objective), main)
+        return Losses(sum(context.further_losses, objective), main)
 
     def mtp_scale(self, main_labels: int, mtp_labels: int) -> float:
         """Gradients are later divided by the main label count, and MTP may have fewer."""

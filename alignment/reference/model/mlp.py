@@ -10,7 +10,9 @@ from paddle import nn
 
 from alignment.errors import AlignError
 from alignment.reference.mesh import Mesh
+from alignment.reference.model.balance import Balance
 from alignment.reference.model.config import Config
+from alignment.reference.model.context import Context
 from alignment.reference.model.functions import chosen, hide, top_k
 from alignment.reference.model.linear import blank, column, row, summed_over
 
@@ -111,11 +113,14 @@ class Router(nn.Layer):
         self.topk = ExpertChoice(config)
         self.normalize = config["norm_topk_prob"] and self.topk.k > 1
         self.route_scale = config["routed_scaling_factor"]
+        self.balance = Balance(config) if config.aux_loss_weight or config.router_bias_update_rate else None
 
-    def forward(self, x: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    def forward(self, x: paddle.Tensor, context: Context | None = None) -> tuple[paddle.Tensor, paddle.Tensor]:
         """Weights `[batch, sequence, experts]`, zero where unchosen, and the choice `[batch, sequence, k]`."""
         scores = F.sigmoid(paddle.matmul(x.astype("float32"), self.weight.astype("float32"), transpose_y=True))
         choice = self.topk(scores.detach() + self.e_score_correction_bias.astype("float32"))
+        if self.balance is not None:
+            self.balance(scores, choice, context)
         return self.weigh(scores, choice), choice
 
     def weigh(self, scores: paddle.Tensor, choice: paddle.Tensor) -> paddle.Tensor:
@@ -133,6 +138,14 @@ class MoE(nn.Layer):
         shared_width = config.architecture.expert_size * config.architecture.shared_experts
         self.shared_experts = MLP(config.mesh, config.hidden, shared_width) if shared_width else None
 
-    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        routed = self.experts(x, *self.gate(x))
+    def forward(self, x: paddle.Tensor, *context: Context) -> paddle.Tensor:
+        """Only a block that balances its experts is given the context."""
+        routed = self.experts(x, *self.gate(x, *context))
         return routed if self.shared_experts is None else routed + self.shared_experts(x)
+
+
+def update_router_biases(model: nn.Layer) -> None:
+    """Once a step, after its last microbatch."""
+    for layer in model.sublayers():
+        if isinstance(layer, Router) and layer.balance is not None and layer.balance.rate:
+            layer.balance.update(layer.e_score_correction_bias)
