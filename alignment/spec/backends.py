@@ -48,9 +48,12 @@ _PADDLEFORMERS = Preload(("alignment.drivers.paddleformers.train",))
 _SWIFT_SFT = Preload(("alignment.drivers.swift_sft.on_cpu",), _MEGATRON.loggers)
 _PADDLEFORMERS_CLI = Preload(("alignment.drivers.paddleformers_cli.train",), _PADDLE.loggers)
 _BALANCING = ("aux_loss_weight", "router_bias_update_rate")
+_SHARDED = ("dp", "sharded_optimizer")
 
 BACKENDS = {
-    "megatron": Backend("torch", _MEGATRON, ("tp", "sp", "ep", "pp", "vpp", "dp"), features=("recompute", *_BALANCING)),
+    "megatron": Backend(
+        "torch", _MEGATRON, ("tp", "sp", "ep", "pp", "vpp", *_SHARDED), features=("recompute", *_BALANCING)
+    ),
     "transformers": Backend("torch", _TRANSFORMERS, extra_losses=False, features=("aux_loss_weight",)),
     "paddle": Backend(
         "paddle", _PADDLE, ("tp", "sp", "ep", "dp"), features=_BALANCING, own_code=("model", "optimizer")

@@ -25,15 +25,12 @@ _DEFAULTS = {
     "gradient_accumulation_fusion": False,
     "moe_aux_loss_coeff": 0.0,
 }
-# What the taps rely on: rows that are not packed, whole gradients on each rank, whole experts, and all of a sequence.
+# What the taps rely on: rows that are not packed, gradients in `main_grad`, whole experts, and all of a sequence.
 _REQUIRED = {
     "tuner_type": "full",
     "check_model": False,
     "padding_free": False,
-    "use_distributed_optimizer": False,
     "use_megatron_fsdp": False,
-    "overlap_grad_reduce": False,
-    "overlap_param_gather": False,
     "calculate_per_token_loss": True,
     "expert_tensor_parallel_size": 1,
     "context_parallel_size": 1,
@@ -96,6 +93,7 @@ def _from_case(job: Job, model: Checkpoint) -> dict[str, Any]:
         "expert_model_parallel_size": parallel.ep,
         "pipeline_model_parallel_size": parallel.pp,
         **({"virtual_pipeline_model_parallel_size": parallel.vpp} if parallel.vpp > 1 else {}),  # or left to `options`
+        "use_distributed_optimizer": parallel.sharded_optimizer,
         "global_batch_size": recipe.microbatches * recipe.micro_batch_size,
         "train_iters": recipe.steps,
         "lr_decay_style": recipe.lr_schedule,
@@ -124,6 +122,8 @@ def _check_options(job: Job, fixed: dict[str, Any]) -> None:
             raise AlignError(f"{where}: {name} cannot be set here; this case needs it to be {fixed[name]!r}")
         if name not in effective:
             raise AlignError(f"{where}: {name} would have no effect: it reaches neither the model nor the optimizer")
+    if job.options.get("overlap_param_gather") and not job.parallel.sharded_optimizer:
+        raise AlignError(f"{where}: overlap_param_gather needs `sharded_optimizer: true` in the side's `parallel`")
     extra, settings = job.options.get(_EXTRA, {}), field_names(ModelConfig)
     if not isinstance(extra, dict):
         raise AlignError(f"{where}.{_EXTRA} must be a mapping, found {extra!r}")

@@ -60,6 +60,9 @@ class _Trainer:
         self.optimizer = get_megatron_optimizer(settings, self.wrapped)
         self.scheduler = swift_utils.get_optimizer_param_scheduler(args, self.optimizer)
         chunks[0].config.grad_scale_func = self.optimizer.scale_loss
+        if args.overlap_grad_reduce:  # only the last microbatch starts the reduction
+            holds = [wrapper.no_sync for wrapper in self.wrapped]
+            chunks[0].config.no_sync_func = holds if len(holds) > 1 else holds[0]
         self.labels = 0  # of the step at hand, on all ranks
         finalize = token_count.completed(finalize_model_grads, self.wrapped, lambda: self.labels)
         chunks[0].config.finalize_model_grads_func = finalize

@@ -9,7 +9,7 @@ from alignment.drivers.recipes.copy import CPU, LAYOUT, LIFT, PRECISION, SAME_BA
 from alignment.spec.job import Job
 
 _NO_TE = "for running without Transformer Engine"
-_WHOLE = "for whole gradients on each rank"
+_NO_FSDP = "for gradients that can be recorded"
 _NEVER = 10**9
 
 
@@ -59,6 +59,4 @@ def _layout(copy: Copy, job: Job) -> None:
     if parallel.pp == 1:
         copy.set(LAYOUT, decoder_first_pipeline_num_layers=None, decoder_last_pipeline_num_layers=None)
         copy.set(LAYOUT, pipeline_model_parallel_layout=None)
-    copy.set(_WHOLE, use_megatron_fsdp=False, overlap_grad_reduce=False, overlap_param_gather=False)
-    if parallel.world_size > parallel.pp:
-        copy.set(_WHOLE, use_distributed_optimizer=False)
+    copy.set(_NO_FSDP, use_megatron_fsdp=False)
