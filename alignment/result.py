@@ -216,6 +216,12 @@ class GateState(BaseModel):
     sources: dict[str, Source] = {}
 
 
+class RoutineNote(str):
+    """A note that only says how the run went. The terminal prints it with --verbose; it is stored like any other."""
+
+    __slots__ = ()
+
+
 class Check(BaseModel):
     """A proof beside the comparison, such as that a run repeats bit for bit."""
 

@@ -123,7 +123,7 @@ class CheckItem(pytest.Item):
             return
         if self.parent.shown_by in (None, self.name):
             self.parent.shown_by = self.name
-            pytest.fail(render(result), pytrace=False)
+            pytest.fail(render(result, verbose=self.config.getoption("verbose") > 0), pytrace=False)
         reason = check.detail if check else "not checked, because the run failed before it"
         pytest.fail(f"{result.case}: {reason}; see {self.parent.shown_by}", pytrace=False)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, create_model, field_validator
@@ -42,15 +42,18 @@ def _refuse_switches(annotation: Any, value: Any, path: str = "") -> None:
             _refuse_switches(inner, value.get(name), f".{name}")
 
 
-def _field_names(annotation: Any) -> Iterator[str]:
+def _keys_at(annotation: Any, path: Sequence[int | str]) -> Iterator[str]:
+    """The keys that are allowed at `path` inside a value of this type."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        for name, field in annotation.model_fields.items():
-            yield name
-            yield from _field_names(field.annotation)
-    elif dataclasses.is_dataclass(annotation):
-        yield from (field.name for field in dataclasses.fields(annotation))
-    for argument in typing.get_args(annotation):
-        yield from _field_names(argument)
+        fields = {name: field.annotation for name, field in annotation.model_fields.items()}
+    elif isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
+        fields = typing.get_type_hints(annotation)
+    else:
+        is_container = typing.get_origin(annotation) in (dict, list, tuple)
+        for argument in typing.get_args(annotation):
+            yield from _keys_at(argument, path[is_container:])
+        return
+    yield from _keys_at(fields.get(str(path[0])), path[1:]) if path else fields
 
 
 @functools.cache
@@ -67,9 +70,10 @@ def validate(model: type[M], data: Any, where: object, prefix: str = "") -> M:
     except ValidationError as error:
         problems = []
         for item in error.errors():
-            key = prefix + ".".join(map(str, item["loc"][not issubclass(model, BaseModel) :]))
+            path = item["loc"][not issubclass(model, BaseModel) :]
+            key = prefix + ".".join(map(str, path))
             if item["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-                problems.append(f"unknown key {key}{did_you_mean(str(item['loc'][-1]), _field_names(model))}")
+                problems.append(f"unknown key {key}{did_you_mean(str(path[-1]), _keys_at(model, path[:-1]))}")
             elif item["type"] == "missing":
                 problems.append(f"missing key {key}")
             elif item["type"] == "value_error":

@@ -8,6 +8,7 @@ import json
 import shlex
 import sys
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from alignment.cli.read_flags import positive
 from alignment.errors import ExitStatus
 from alignment.recipes.check import check_recipes
 from alignment.recipes.report import Difference, Report
+from alignment.report.styling import Line, Styled, join_blocks, labelled, printable, wants_colour
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,11 +42,11 @@ def execute(args: argparse.Namespace) -> int:
     report = check_recipes(
         args.paddle, args.swift, world_size=args.world_size, config=args.config, set_aside=args.ignore
     )
-    print(json.dumps(_record(report), default=str) if args.json else _render(report))
+    print(json.dumps(_record(report), default=str) if args.json else _render(report, args))
     if report.findings:
         return ExitStatus.DIVERGED
     if report.open:
-        print(f"align: {args.paddle} and {args.swift}: {_why_open(report)}", file=sys.stderr)
+        print(printable(f"align: {args.paddle} and {args.swift}: {_why_open(report)}"), file=sys.stderr)
     return ExitStatus.ERROR if report.open else ExitStatus.ALIGNED
 
 
@@ -67,27 +69,37 @@ def _record(report: Report) -> dict[str, Any]:
     return head | dataclasses.asdict(report) | {"findings": findings}
 
 
-def _render(report: Report) -> str:
+def _render(report: Report, args: argparse.Namespace) -> str:
     counts = f"{len(report.findings)} differ, {len(report.equal)} are equal, {len(report.not_compared)} not compared"
     word = "DIFFERENT" if report.findings else "INCOMPLETE" if report.open else "EQUAL"
-    blocks = [f"{word}  settings: {counts}", *map(_render_finding, report.findings)]
+    headline = Styled("good" if word == "EQUAL" else "bad", word, f"  settings: {counts}")
+    blocks: list[list[Line]] = [[headline], *map(_render_finding, report.findings)]
     for title, items in (("warnings", report.warnings), ("not compared", report.not_compared)):
         if items:
-            blocks.append("\n".join([title, *(_wrap("  - ", item) for item in items)]))
-    return "\n\n".join(blocks)
+            blocks.append([Styled("warning", title), *(line for item in items for line in _wrap("  - ", item))])
+    return join_blocks([*blocks, _next(report, args)], colour=wants_colour(sys.stdout))
 
 
-def _render_finding(finding: Difference) -> str:
+def _next(report: Report, args: argparse.Namespace) -> Iterator[Line]:
+    if report.findings:
+        yield labelled("accept", "if a difference is intended, add its name to the command, such as:", "strong")
+        yield f"{'':8}    {shlex.quote(f'--ignore={report.findings[0].name}')}"
+    yield labelled("run", "this check only read the settings; to compare the data and the training too:", "strong")
+    ranks = ["--set", f"world_size={args.world_size}"] if args.world_size else []
+    yield f"{'':8}    {shlex.join(['align', 'run', str(args.swift), str(args.paddle), *ranks])}"
+
+
+def _render_finding(finding: Difference) -> list[Line]:
     rows = {side: f"{value.value}  ({value.source})" for side, value in finding.values.items()} | {
         "effect": finding.cause
     }
     width = max(map(len, rows))
-    lines = (_wrap(f"  {label:{width}}  ", text) for label, text in rows.items())
-    return "\n".join([f"step {finding.step}  {finding.phase}  {finding.name}", *lines])
+    lines = (line for label, text in rows.items() for line in _wrap(f"  {label:{width}}  ", text))
+    return [Styled("strong", f"step {finding.step}  {finding.phase}  {finding.name}"), *lines]
 
 
-def _wrap(lead: str, text: str) -> str:
-    return textwrap.fill(
+def _wrap(lead: str, text: str) -> list[str]:
+    return textwrap.wrap(
         text,
         120,
         initial_indent=lead,

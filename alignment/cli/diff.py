@@ -6,14 +6,17 @@ import argparse
 import contextlib
 import datetime
 import math
+import sys
 import time
 from pathlib import Path
 
+from alignment.cli.output import add_verbose_argument
 from alignment.cli.read_flags import add_read_arguments, read_options
 from alignment.compare.diff import diff_dumps
 from alignment.dump.readers import open_pair
 from alignment.errors import AlignError
 from alignment.folders.directory import result_directory
+from alignment.report.styling import wants_colour
 from alignment.report.terminal import render
 from alignment.result import Result
 
@@ -37,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     parser.add_argument("--out", type=Path, metavar="DIR", help="save the result there, for `align report`")
+    add_verbose_argument(parser)
     add_read_arguments(parser)
 
 
@@ -56,7 +60,8 @@ def _compare(args: argparse.Namespace) -> int:
         raise
     result.started, result.seconds = started.isoformat(timespec="seconds"), time.monotonic() - clock
     _save(result, args.out)
-    print(result.model_dump_json() if args.json else render(result))
+    colour = wants_colour(sys.stdout)
+    print(result.model_dump_json() if args.json else render(result, verbose=args.verbose, colour=colour))
     return result.exit_status
 
 

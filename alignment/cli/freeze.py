@@ -7,7 +7,7 @@ import sys
 
 from alignment.case.load import load_case
 from alignment.cli.launch_flags import add_launch_arguments, launch_choices
-from alignment.cli.run import print_result
+from alignment.cli.output import add_verbose_argument, print_result
 from alignment.errors import AlignError, ExitStatus
 from alignment.launch.parents import warm_parents
 from alignment.run.case_run import RunOptions, run_case
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--native", action="store_true", help="also freeze a native case's bits, for this device")
     parser.add_argument("--tensors", action="store_true", help="also keep the full tensors, outside git")
     parser.add_argument("--backend", help="the backend of a side that names none")
+    add_verbose_argument(parser)
     add_launch_arguments(parser)
 
 
@@ -31,7 +32,7 @@ def execute(args: argparse.Namespace) -> int:
     worst = ExitStatus.ALIGNED
     for loaded in cases:
         outcome = run_case(loaded, RunOptions(baseline=False, freezing=True, launch=launch_choices(args)))
-        print_result(outcome.result, as_json=False)
+        print_result(outcome.result, verbose=args.verbose)
         worst = max(worst, outcome.result.exit_status)
         if not outcome.result.passed:
             print(f"align: {loaded.name} was not frozen, because it does not pass", file=sys.stderr)

@@ -17,7 +17,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from alignment import __version__
+from alignment.cli.output import escaping_output
 from alignment.errors import AlignError, ExitStatus
+from alignment.launch.agents.redact import Redactor, assigned_secrets
+from alignment.report.styling import printable
 
 if TYPE_CHECKING:
     from alignment.cli.attempt import Attempt
@@ -91,6 +94,7 @@ def _record_failure(attempt: Attempt | None, argv: Sequence[str], message: str) 
         print(f"align: an earlier result may still be in place, and is not this command's: {error}", file=sys.stderr)
 
 
+@escaping_output()
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     # A scheduler's SIGTERM unwinds like Ctrl-C, so that workers are stopped.
@@ -118,7 +122,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
     finally:
         signal.signal(signal.SIGTERM, previous)
-    print(f"align: {message}", file=sys.stderr)
+    message = Redactor(*assigned_secrets(argv))(message)
+    print(f"align: {printable(message)}", file=sys.stderr)
     _record_failure(attempt, argv, message)
     if "--json" in (argv[: argv.index("--")] if "--" in argv else argv):
         print(json.dumps({"verdict": "error", "error": message, "compared": 0, "findings": []}))

@@ -11,6 +11,7 @@ from alignment.errors import AlignError
 from alignment.report.history import add_night, night_files, read_history
 from alignment.report.overview import Overview
 from alignment.report.runs import Run, find_runs, read_run
+from alignment.report.styling import Styled, join_blocks, wants_colour
 from alignment.report.wording import count
 from alignment.report.write import report_many, report_run
 from alignment.result import REPORT_FILE, RESULT_FILE
@@ -72,5 +73,7 @@ def _report(args: argparse.Namespace) -> Overview:
 
 def execute(args: argparse.Namespace) -> int:
     overview = _report(args)
-    print(f"{overview.verdict}: {overview.headline}\n{args.out / REPORT_FILE} (also .md, .json and .csv)")
+    verdict = Styled("bad" if overview.exit_status else "good", overview.verdict, f": {overview.headline}")
+    written = f"{args.out / REPORT_FILE} (also .md, .json and .csv)"
+    print(join_blocks([[verdict, written]], colour=wants_colour(sys.stdout)))
     return overview.exit_status

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 
 from alignment.case.load import load_case, load_pair
 from alignment.cli.launch_flags import add_launch_arguments, launch_arguments, launch_choices
+from alignment.cli.output import add_verbose_argument, print_result
 from alignment.errors import AlignError
 from alignment.launch.parents import warm_parents
-from alignment.report.terminal import render
-from alignment.result import Result
 from alignment.run.case_run import RunOptions, run_case
 
 
@@ -25,14 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", help="the backend of a side that names none")
     parser.add_argument("--no-baseline", action="store_true", help="compare the sides only with each other")
     parser.add_argument("--fresh", action="store_true", help="run both sides even if an earlier dump could be reused")
+    add_verbose_argument(parser)
     add_launch_arguments(parser)
-
-
-def print_result(result: Result, *, as_json: bool) -> None:
-    if as_json:
-        print(result.model_dump_json())
-    if result.error or not as_json:
-        print(render(result), file=sys.stderr if result.error else sys.stdout)
 
 
 @warm_parents()
@@ -52,5 +44,5 @@ def execute(args: argparse.Namespace) -> int:
         raise AlignError("--backend has no effect on two recipes, which name their own trainers")
     loaded = load_pair(args.case, args.other, args.set) if args.other else load_case(args.case, args.set, args.backend)
     result = run_case(loaded, options).result
-    print_result(result, as_json=args.json)
+    print_result(result, as_json=args.json, verbose=args.verbose)
     return result.exit_status

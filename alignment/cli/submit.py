@@ -12,6 +12,7 @@ from alignment.case.load import load_case
 from alignment.case.plan import make_plan
 from alignment.cli import run
 from alignment.cli.launch_flags import launch_arguments, launch_choices
+from alignment.cli.output import print_result
 from alignment.errors import AlignError
 from alignment.files import write_atomic
 from alignment.folders.directory import run_directory, run_path
@@ -55,7 +56,7 @@ def execute(args: argparse.Namespace) -> int:
         print(f"submitted job {job}; its log and result will be in {directory}", file=sys.stderr, flush=True)
         status = wait()
     if args.wait:
-        return _report(job, status, directory, as_json=args.json)
+        return _report(job, status, directory, args)
     print(json.dumps({"job": job, "directory": str(directory)}) if args.json else job)
     return 0
 
@@ -63,7 +64,7 @@ def execute(args: argparse.Namespace) -> int:
 def _run_arguments(args: argparse.Namespace) -> list[str]:
     words = [f"--set={override}" for override in args.set] + [f"--gate={args.gate}"]
     words += [f"--backend={args.backend}"] if args.backend else []
-    return words + ["--no-baseline"] * args.no_baseline + ["--fresh"] * args.fresh
+    return words + ["--no-baseline"] * args.no_baseline + ["--fresh"] * args.fresh + ["--verbose"] * args.verbose
 
 
 def _sbatch_options(args: argparse.Namespace) -> dict[str, str | None]:
@@ -74,12 +75,12 @@ def _sbatch_options(args: argparse.Namespace) -> dict[str, str | None]:
     return options
 
 
-def _report(job: str, status: int, directory: Path, *, as_json: bool) -> int:
+def _report(job: str, status: int, directory: Path, args: argparse.Namespace) -> int:
     """sbatch also exits with 1 when Slurm ended the job, so only a result can say `diverged`."""
     result = Result.load(directory) if (directory / RESULT_FILE).exists() else None
     if result is None or result.exit_status != status:
         log = directory / JOB_LOG.replace("%j", job)
         lines = tail(log.read_text(errors="replace")) if log.exists() else ""
         raise AlignError(f"job {job} ended without a verdict (sbatch gave status {status})\n  log: {log}{lines}")
-    run.print_result(result, as_json=as_json)
+    print_result(result, as_json=args.json, verbose=args.verbose)
     return result.exit_status

@@ -13,7 +13,7 @@ from alignment.compare.step_size import MOST_HIDDEN, hides_decay, is_too_small, 
 from alignment.compare.updates import has_float32_scalars, learning_rate, setting_of, start_of
 from alignment.dump.keys import PARAMETER_KINDS, PHASES, SUMMARY_KINDS
 from alignment.dump.model import Dump, Tensor, slabs
-from alignment.result import Row, Side
+from alignment.result import RoutineNote, Row, Side
 from alignment.spec.backends import BACKENDS
 
 _STEPS_FOR_ADAM = 3
@@ -72,7 +72,9 @@ def row_gaps(rows: Sequence[Row]) -> Iterator[str]:
 def scalar_notes(dumps: Mapping[str, Dump]) -> Iterator[str]:
     for name, dump in dumps.items():
         if has_float32_scalars(dump) and dump.info.get("precision") == "lifted":
-            yield f"{name}'s optimizer holds its scalars in float32 even when lifted, which counts as rounding"
+            yield RoutineNote(
+                f"{name}'s optimizer holds its scalars in float32 even when lifted, which counts as rounding"
+            )
 
 
 def _some(names: Iterable[str]) -> str:

@@ -53,8 +53,8 @@ def diff_dumps(
     result.precision = shared_precision(a, b)
     result.sides = {name: _side(dump) for name, dump in zip(names, (a, b), strict=True)}
     result.not_compared = [_printable(part.text) for dump in (a, b) for part in dump.left_out]
-    notes = [*result.notes, *_notes(a, b, rows, limit), *scalar_notes(dict(zip(names, (a, b), strict=True)))]
-    result.notes = list(dict.fromkeys(map(_printable, notes)))
+    result.notes = list(dict.fromkeys(map(_printable, [*result.notes, *_notes(a, b, rows, limit)])))
+    result.notes += scalar_notes(dict(zip(map(_printable, names), (a, b), strict=True)))
     gaps = [*training_gaps(a), *parameter_gaps(a, b), *row_gaps(rows), *_limit_gaps(a, result)] if result.passed else []
     result.untested = [_printable(gap) for gap in (*stand_ins(result.sides), *gaps)]
     shortened.complete(result, [entry.name for entry in policy.waivers])

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from alignment.case.launch_options import Executor, LaunchOptions, Runtime
 from alignment.case.schema import Case
 from alignment.errors import AlignError
-from alignment.launch.agents.redact import Redactor
+from alignment.launch.agents.redact import Redactor, assigned_secrets, option_secrets
 
 EVERY_SIDE = "*"
 
@@ -30,10 +30,12 @@ class LaunchChoices:
     nodes: int | None = None  # start workers with srun, on up to this many nodes
     executor: Executor | None = None
 
-    def redactor(self, case: Case) -> Redactor:
-        """It knows the secrets of the shell, of the case and of these choices."""
+    def redactor(self, case: Case, overrides: Sequence[str] = ()) -> Redactor:
+        """It knows the secrets of the shell, of the case, of the `--set` overrides and of these choices."""
         tables: list[Mapping[str, str | None]] = [case.launch.env, dict(self.env)]
         tables += [side.env for side in case.sides.values()]
+        tables += [secret for side in case.sides.values() for secret in option_secrets(side.options)]
+        tables += assigned_secrets(overrides)
         return Redactor(os.environ, *({name: value or "" for name, value in table.items()} for table in tables))
 
     def options(self, case: Case) -> LaunchOptions:

@@ -1,4 +1,4 @@
-"""A result as plain text, for the terminal and for pytest."""
+"""A result as text, for the terminal and for pytest: the verdict, the findings, remarks, then what to do next."""
 
 from __future__ import annotations
 
@@ -7,28 +7,31 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from alignment.report import recipes
+from alignment.report.next_steps import Step, next_steps
+from alignment.report.styling import Line, Styled, join_blocks, labelled
 from alignment.report.wording import accepted, alike, count, in_recipes, location
-from alignment.result import REPORT_FILE, Finding, Result
+from alignment.result import REPORT_FILE, Finding, Result, RoutineNote
 
 _IN_FULL = 8
 _MOST_LINES = 60
 _NAMED = 4
 _BASELINE_WORDS = {"matches": "matches the baseline", "moved": "moved", "moved earlier": "moved before this point"}
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
-def render(result: Result) -> str:
-    blocks = [[_headline(result)]]
-    if result.error:
-        blocks.append(result.error.split("\n"))
-    blocks += _finding_blocks(result.findings)
-    total = [f"accepted  {accepted(result)}"] if result.accepted and not result.passed else []
-    blocks.append([*total, *(f"accepted  {f.name}: {f.accepted} ({f.cause})" for f in result.accepted)])
-    blocks.append(list(_footer(result)))
-    return _CONTROL.sub("?", "\n\n".join("\n".join(block) for block in blocks if block))
+def render(result: Result, *, verbose: bool = False, colour: bool = False) -> str:
+    """`verbose` adds the routine notes, the changed keys of recipes, and why a run is only a probe."""
+    head: list[list[Line]] = [[_headline(result)], list(result.error.split("\n")) if result.error else []]
+    tail = [_accepted(result), _remarks(result, verbose), _next(result)]
+    return join_blocks([*head, *_finding_blocks(result.findings), *tail], colour=colour)
 
 
-def _headline(result: Result) -> str:
+def _accepted(result: Result) -> Iterator[Line]:
+    if result.accepted and not result.passed:
+        yield labelled("accepted", accepted(result))
+    yield from (labelled("accepted", f"{each.name}: {each.accepted} ({each.cause})") for each in result.accepted)
+
+
+def _headline(result: Result) -> Line:
     compared = count(result.compared, "tensor")
     origins = [finding for finding in result.findings if finding.isolated and finding.is_fault]
     given = in_recipes(result)
@@ -55,11 +58,11 @@ def _headline(result: Result) -> str:
             summary += f", except {accepted(result)}"
         elif result.max_error and not result.accepted:
             summary += f"; largest error {result.max_error:.1e}"
-    return "  ".join(part for part in (result.case, word, summary) if part)
+    return Styled("good" if result.passed else "bad", word, f"  {summary}", f"{result.case}  " if result.case else "")
 
 
-def _finding_blocks(findings: Sequence[Finding]) -> Iterator[list[str]]:
-    """The same fault in many layers is shown once, and what may only be a consequence gets a line."""
+def _finding_blocks(findings: Sequence[Finding]) -> Iterator[list[Line]]:
+    """The same fault in many layers is shown once. A finding that may be only a consequence gets one line."""
     faults = [finding for finding in findings if finding.is_fault]
     certain = [f for place, f in enumerate(faults) if f.isolated or not f.tensor or place == 0]
     shown = [[finding for _, finding in group] for group in alike(certain)[:_IN_FULL]]
@@ -70,12 +73,12 @@ def _finding_blocks(findings: Sequence[Finding]) -> Iterator[list[str]]:
     yield from _bit_blocks(traced)
     detailed |= set(map(id, traced))
     brief = [finding for finding in findings if id(finding) not in detailed]
-    lines = [_one_line(finding) for finding in brief[:_MOST_LINES]]
-    yield lines + ([f"and {len(brief) - len(lines):,} more; --json lists them"] if len(brief) > len(lines) else [])
+    more = [f"and {len(brief) - _MOST_LINES:,} more; --json lists them"] * (len(brief) > _MOST_LINES)
+    yield [*map(_one_line, brief[:_MOST_LINES]), *more]
 
 
-def _bit_blocks(findings: Sequence[Finding]) -> Iterator[list[str]]:
-    """Modules whose bits part in the same way are shown once. Those that a user can mend come first."""
+def _bit_blocks(findings: Sequence[Finding]) -> Iterator[list[Line]]:
+    """Modules whose bits differ in the same way are shown once. Those that a user can fix come first."""
     groups: dict[tuple[str, ...], list[Finding]] = {}
     for kind in ("code", "kernel"):
         for finding in findings:
@@ -101,8 +104,8 @@ def _one_line(finding: Finding) -> str:
     return f"step {finding.step}  {finding.phase:8}  {finding.name}  {finding.cause}{nearer}"
 
 
-def _details(finding: Finding) -> Iterator[str]:
-    yield f"step {finding.step}  {finding.phase}  {finding.name}"
+def _details(finding: Finding) -> Iterator[Line]:
+    yield Styled("strong", f"step {finding.step}  {finding.phase}  {finding.name}")
     label = max([6, *map(len, finding.native)])
     width = max([0, *map(len, finding.native.values())])
     for side, native in finding.native.items():
@@ -119,7 +122,7 @@ def _details(finding: Finding) -> Iterator[str]:
         limit = f" (limit {finding.limit:.2g})" if finding.limit else ""
         worst = f"; worst at {finding.worst_index}" if finding.worst_index else ""
         yield f"  {'error':{label}}  {error}{limit}{worst}"
-    yield f"  {'cause':{label}}  {finding.cause}"
+    yield Styled("warning", finding.cause, before=f"  {'cause':{label}}  ")
     yield from _source(finding, label)
 
 
@@ -137,26 +140,50 @@ def _source(finding: Finding, label: int, *, with_others: bool = True) -> Iterat
     yield from (f"  {name:{label}}  {line}" for name, line in recipes.details(finding))
 
 
-def _footer(result: Result) -> Iterator[str]:
+def _remarks(result: Result, verbose: bool) -> Iterator[Line]:
+    """What the verdict rests on, and what it does not cover."""
     for check in result.checks:
         if check.detail:
-            yield f"{'ok' if check.passed else 'failed':8}  {check.detail}"
+            yield labelled("ok", check.detail, "good") if check.passed else labelled("failed", check.detail, "bad")
     for name, side in result.sides.items():
         if side.files:
             more = f" and {len(side.files) - _NAMED:,} more" if len(side.files) > _NAMED else ""
-            yield f"read      {name}: {', '.join(side.files[:_NAMED])}{more}"
-    yield from (f"changed   {line}" for line in recipes.changes(result))
-    said = "\n".join([result.error or "", *result.notes, *result.untested])
-    yield from (f"left out  {part}" for part in result.not_compared if part not in said)
+            yield labelled("read", f"{name}: {', '.join(side.files[:_NAMED])}{more}")
+    if verbose:
+        yield from (labelled("changed", line) for line in recipes.changes(result))
+    notes = [note for note in result.notes if verbose or not isinstance(note, RoutineNote)]
+    untested = result.untested if verbose or result.verdict != "error" else []
+    said = "\n".join([result.error or "", *notes, *untested])
+    yield from (labelled("left out", part, "warning") for part in result.not_compared if part not in said)
     untraced = (each.source_note for each in result.findings if each.source_note and not each.source)
-    yield from (f"note      no line of code: {note}" for note in dict.fromkeys(untraced))
-    yield from (f"note      {note}" for note in result.notes)
-    yield from (f"untested  {warning}" for warning in result.untested)
-    if result.rerun:
-        state = result.gate_state
-        yield f"state     {state.state}" + (f": {'; '.join(state.blockers)}" if state.blockers else "")
-        if not result.passed:
-            yield f"rerun     {result.rerun}"
+    yield from (labelled("note", f"no line of code: {note}") for note in dict.fromkeys(untraced))
+    yield from (labelled("note", note) for note in notes)
+    yield from (labelled("untested", warning, "warning") for warning in untested)
+    if result.gate_state.sources and result.sides:
+        yield from _sources(result, verbose)
+
+
+def _sources(result: Result, verbose: bool) -> Iterator[Line]:
+    """The source check is about which code ran, not how it compared. Without `verbose`, only a pass mentions it."""
+    state = result.gate_state
+    if state.state == "accepted":
+        if verbose or result.passed:
+            yield labelled("sources", "exactly the pinned and released sources ran")
+    elif verbose:
+        yield labelled("sources", "this run is only a probe, not a test of the pinned and released sources:")
+        yield from (f"{'':8}  - {blocker}" for blocker in state.blockers)
+    elif result.passed:
+        yield labelled(
+            "sources", "this run is only a probe, not a test of the pinned and released sources (-v says why)"
+        )
+
+
+def _next(result: Result) -> Iterator[Line]:
+    steps = next_steps(result)
     report = Path(result.directory, REPORT_FILE)
-    if result.directory and report.exists():
-        yield f"report    {report.relative_to(Path.cwd()) if report.is_relative_to(Path.cwd()) else report}"
+    if result.directory and (result.sides or result.findings) and report.exists():
+        steps.append(Step("report", "", location(str(report), 0)))
+    for step in steps:
+        if step.purpose:
+            yield labelled(step.label, f"{step.purpose}:", "strong")
+        yield f"{'':8}    {step.text}" if step.purpose else labelled(step.label, step.text, "strong")

@@ -23,7 +23,7 @@ from alignment.dump.keys import PHASE_OF_KIND, PHASES, SUMMARY_KINDS
 from alignment.dump.model import Dump
 from alignment.dump.reader import open_dump
 from alignment.errors import AlignError
-from alignment.result import Check, Finding, Row
+from alignment.result import Check, Finding, RoutineNote, Row
 
 BASELINE = "matches_baseline"
 
@@ -118,7 +118,7 @@ def stand_against_baseline(plan: Plan, lifted: dict[str, Dump], native: dict[str
             drift = standing.drifts[name] = measure_drift(lines, dump, plan.sides[name].selection.wants)
             if (folder := store.tensors(baseline.checksum, name)).exists():
                 _hold_against_tensors(open_dump(folder), dump, drift)
-                standing.notes.append(f"{name} was also held against the baseline's full tensors")
+                standing.notes.append(RoutineNote(f"{name} was also compared with the baseline's full tensors"))
             standing.notes += _gaps(name, drift)
     except AlignError as error:
         return Standing(error=f"{error}\nTo freeze it: {_freeze_command(plan)}")

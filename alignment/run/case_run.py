@@ -24,7 +24,7 @@ from alignment.folders.directory import DEFAULT_ROOT, INPUTS, run_directory
 from alignment.launch.pins.state import gate_state
 from alignment.launch.prepare import LaunchChoices
 from alignment.report.run_page import write_run_report
-from alignment.result import REPORT_FILE, Check, Gate, Result, Side
+from alignment.result import REPORT_FILE, Check, Gate, Result, RoutineNote, Side
 from alignment.run.against_baseline import Standing, stand_against_baseline
 from alignment.run.against_checkpoint import blame_by_checkpoint
 from alignment.run.artifacts import TRACE_FILE
@@ -69,7 +69,7 @@ def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
     """A failure to compare is a result too, with the verdict `error`, and is saved like any other."""
     started = time.monotonic()
     case = loaded.case
-    redact = options.launch.redactor(case)
+    redact = options.launch.redactor(case, loaded.overrides)
     overrides = [redact(override) for override in loaded.overrides]
     flags = [word for override in overrides for word in ("--set", override)]
     flags += map(redact, options.flags)
@@ -135,7 +135,8 @@ def _judge(
         between = decide(diagnosis.comparison, policy)
         native = None if plan.case.precision == "lifted" else outcome.own
         held = options.baseline and (plan.case.needs_baseline or Store.beside(plan.loaded.path).lifted.exists())
-        standing = stand_against_baseline(plan, outcome.lifted, native) if held else Standing(notes=[_NO_BASELINE])
+        without = RoutineNote(_NO_BASELINE) if plan.loaded.pair else _NO_BASELINE  # two recipes never have one
+        standing = stand_against_baseline(plan, outcome.lifted, native) if held else Standing(notes=[without])
     finally:
         runner.progress.update("harness", None)
     diverged = between.verdict == "diverged"
@@ -160,7 +161,7 @@ def _judge(
     blame_by_checkpoint(result.findings, lifted, checkpoints)
     recipes.name_keys([*result.findings, *result.accepted])
     result.accepted[:0] = accepted_inputs
-    result.notes = [*recipes.how_to_accept(result.findings), *between.notes, *recipes.notes]
+    result.notes = [*between.notes, *recipes.notes]
     result.notes += [*_notes(runner, outcome.own), *diagnosis.notes, *standing.notes]
     result.notes += scalar_notes(outcome.lifted)
     result.untested += [*diagnosis.untested, *training_gaps(lifted[reference]), *row_gaps(result.rows)]
@@ -194,11 +195,11 @@ def _notes(runner: Runner, dumps: dict[str, Dump]) -> Iterator[str]:
         layout = [key if v is True else f"{key}{v}" for key, v in where["parallel"].items() if v is True or v > 1]
         what = (BACKENDS[side.backend].workflow or side.backend) if side.backend else "a command"
         ran.append(f"{name}: {' '.join([what, *layout])} on {where['device']}")
-    yield "; ".join([*ran, runner.plan.case.precision])
+    yield RoutineNote("; ".join([*ran, runner.plan.case.precision]))
     ours, theirs = (dump.losses for dump in dumps.values())
     if ours and theirs:
         equal = sum(bool(np.float32(loss) == np.float32(theirs.get(step, np.nan))) for step, loss in ours.items())
-        yield f"the losses are equal as float32 at {equal} of {len(ours)} steps"
+        yield RoutineNote(f"the losses are equal as float32 at {equal} of {len(ours)} steps")
     staged = [name for name, side in sides.items() if side.parallel.pp > 1]
     for name in sides:
         yield from runner.prepared[name].notes
@@ -210,4 +211,4 @@ def _notes(runner: Runner, dumps: dict[str, Dump]) -> Iterator[str]:
             yield f"{name}'s bfloat16 is emulated: computed in float32, and rounded after each operation"
     for source in dict.fromkeys(runner.reused.values()):
         folders = ", ".join(sorted(folder for folder, run in runner.reused.items() if run == source))
-        yield f"reused {folders} from the run {source.name}, as nothing that determines it changed (--fresh reruns)"
+        yield RoutineNote(f"reused {folders} from the run {source.name}, which had the same inputs; --fresh runs again")

@@ -24,7 +24,7 @@ from alignment.descent.findings import Precision
 from alignment.dump.keys import SUMMARY_KINDS, Key
 from alignment.dump.model import Dump, Tensor
 from alignment.errors import AlignError
-from alignment.result import Finding, Row
+from alignment.result import Finding, RoutineNote, Row
 from alignment.run.descent import Conditions, trace_origins
 from alignment.run.runner import Request, Runner
 
@@ -213,10 +213,8 @@ class Diagnostician:
             for finding in found:
                 if finding.bits:
                     finding.bits.nearer_truth = nearer_truth(a, b, key_of(finding))
-        diagnosis.notes.append(
-            f"each side's noise against a lifted run was held to the other's; the largest ratio between the sides' "
-            f"noises is {judged.largest_ratio:.1f}"
-        )
+        compared = "each side's noise against a lifted run was compared with the other side's"
+        diagnosis.notes.append(RoutineNote(f"{compared}; the largest ratio is {judged.largest_ratio:.1f}"))
         if noisy := sorted({row.key.name for row in native if row.limit > _TOO_NOISY and not row.problem}):
             diagnosis.untested.append(
                 f"rounding alone may move single elements of {noisy[0]} and {len(noisy) - 1:,} more by over "

@@ -18,7 +18,7 @@ from alignment.recipes.recipe import Recipe
 from alignment.recipes.report import Difference
 from alignment.recipes.schedules import compare_schedules
 from alignment.report.wording import count
-from alignment.result import Change, Finding
+from alignment.result import Change, Finding, RoutineNote
 from alignment.run.runner import Runner
 from alignment.spec.drawn import Drawn
 
@@ -61,9 +61,8 @@ class RecipeRun:
         if self._data or len(self._sides) == 1:
             self.notes.append(f"both sides trained on {first}'s batches, so that the data hides no other difference")
         else:
-            self.notes.append(
-                f"the first {count(len(drawn[0].rows), 'row')} have the same tokens and labels on both sides"
-            )
+            rows = count(len(drawn[0].rows), "row")
+            self.notes.append(RoutineNote(f"the first {rows} have the same tokens and labels on both sides"))
 
     def _compare_data(self, drawn: Sequence[Drawn]) -> None:
         self._data = self._compare_rows(drawn)
@@ -122,13 +121,6 @@ class RecipeRun:
     def findings(self, of_the_run: Sequence[Finding]) -> list[Finding]:
         """Those about the data and the recipes. The run's own get the keys that they follow from."""
         return [*self._data, *advice.advise([*self._data, *of_the_run], self._differences, self._recipes)]
-
-    def how_to_accept(self, findings: Sequence[Finding]) -> Iterator[str]:
-        """For the first finding that no key removes."""
-        fixed = (each for each in findings if all(key.aligned is None for key in each.recipe.values()))
-        if self._sides and (first := next(fixed, None)) and first.cause_kind not in ("no_longer_occurs", "checkpoint"):
-            entry = f"{{name: {first.name}, cause: {first.cause_kind}, reason: ...}}"
-            yield f"to accept a difference, list it under `known`, such as --set 'known=[{entry}]'"
 
     def name_keys(self, findings: Sequence[Finding]) -> None:
         self.findings([each for each in findings if each.cause_kind != "recipe" and each not in self._data])

@@ -86,7 +86,7 @@ def test_a_name_with_a_dot_is_not_taken_for_another_case(cli):
 
 
 def test_a_secret_on_a_bad_command_line_is_not_saved(cli):
-    assert "hunter22" in cli("run", "mine.yaml", "--out", "out", "--evn=HF_TOKEN=hunter22").err
+    assert "--evn=HF_TOKEN=<redacted>" in cli("run", "mine.yaml", "--out", "out", "--evn=HF_TOKEN=hunter22").err
     assert "HF_TOKEN=<redacted>" in Result.load(Path("out")).error
 
 

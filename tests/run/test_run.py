@@ -82,8 +82,11 @@ def test_unequal_padding_is_a_load_finding_and_hides_no_other_fault(project, cli
 
 
 def test_a_known_divergence_passes_until_it_stops_occurring(project, cli, patch):
-    add_to_case(project, f"known: [{{name: {NORM}, reason: upstream bug}}]\n")
     common = ["run", "small", "--json", "--no-baseline", "--set", "train.steps=1"]
+    printed = cli(*common[:2], *common[3:], *patch(scale(NORM, 2), "right")).out
+    assert "align audit small --set train.steps=1 --set sides.right.patch=" in printed and "as float32" not in printed
+    entry = printed.partition("add this under `known` in the case file:\n")[2].splitlines()[0]
+    add_to_case(project, f"known:\n{entry.replace('WHY', 'upstream bug')}\n")
     done = cli(*common, *patch(scale(NORM, 2), "right"))
     assert (done.status, [f["accepted"] for f in done.json["accepted"]]) == (0, ["upstream bug"])
     done = cli(*common)
