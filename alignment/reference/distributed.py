@@ -13,7 +13,8 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils
 
 from alignment.errors import AlignError
 from alignment.patches.registry import patch, wrap
-from alignment.reference.mesh import ALONE, Mesh, Ranks, RanksThroughWorld
+from alignment.reference.mesh import ALONE, Mesh, Ranks
+from alignment.reference.store_group import StoreGroup
 from alignment.spec.job import Parallel
 
 
@@ -27,15 +28,23 @@ def join(parallel: Parallel, device: str) -> Mesh:
     if device == "cpu":
         one_gloo_communicator()
     strategy = fleet.DistributedStrategy()
-    strategy.hybrid_configs = {"dp_degree": parallel.dp, "mp_degree": parallel.tp, "pp_degree": 1}
+    degrees = {"dp_degree": parallel.dp, "mp_degree": parallel.tp, "pp_degree": parallel.pp}
+    strategy.hybrid_configs = degrees | {"order": ["pp", "dp", "sharding", "sep", "cp", "mp"]}
     fleet.init(is_collective=True, strategy=strategy)
-    hybrid = fleet.get_hybrid_communicate_group()
+    hybrid, stage = fleet.get_hybrid_communicate_group(), world // parallel.pp
+    if device == "cpu" and parallel.pp > 1:
+        pipeline_on_cpu()
     mesh = Mesh(
         world=Ranks(dist.get_rank(), world),
         tp=_ranks(hybrid.get_model_parallel_group()),
         dp=_ranks(hybrid.get_data_parallel_group()),
         ep=_own_group(range(first, first + parallel.ep) for first in range(0, world, parallel.ep)),
-        expert_copies=_own_group(range(first, world, parallel.ep) for first in range(parallel.ep)),
+        expert_copies=_own_group(
+            range(start + first, start + stage, parallel.ep)
+            for start in range(0, world, stage)
+            for first in range(parallel.ep)
+        ),
+        pp=_ranks(hybrid.get_pipe_parallel_group()),
         sequence_parallel=parallel.sp,
     )
     if device == "cpu" and parallel.tp > 1:
@@ -45,11 +54,7 @@ def join(parallel: Parallel, device: str) -> Mesh:
 
 
 def _ranks(group: Any) -> Ranks:
-    if group.nranks == 1:
-        return ALONE
-    if group.process_group is None:
-        return RanksThroughWorld(group.rank, group.nranks, members=tuple(group.ranks))
-    return Ranks(group.rank, group.nranks, group)
+    return ALONE if group.nranks == 1 else Ranks(group.rank, group.nranks, group)
 
 
 def _own_group(partition: Iterable[range]) -> Ranks:
@@ -64,8 +69,16 @@ def one_gloo_communicator() -> None:
     world = dist.init_parallel_env()
 
     @wrap(dist.collective, "_new_process_group_impl")
-    def reuse(_: Any, backend: str, store: Any, rank: int, size: int, *args: Any, **kwargs: Any) -> Any:
-        return world.process_group if size == world.nranks else None
+    def reuse(_: Any, backend: str, store: Any, rank: int, size: int, name: str, *args: Any, **kwargs: Any) -> Any:
+        return world.process_group if size == world.nranks else StoreGroup(store, name, rank, size)
+
+
+@patch
+def pipeline_on_cpu() -> None:
+    """After `fleet.init`. gloo lacks the schedules' batched send and receive, and `PipelineLayer` asks for a device."""
+    dist.ParallelEnv._device_id = 0
+    group = fleet.get_hybrid_communicate_group().get_pipe_parallel_group()
+    group._pg = StoreGroup(dist.collective._default_store, f"pipeline{group.id}", group.rank, group.nranks)
 
 
 def _as_nccl_needs(x: paddle.Tensor) -> paddle.Tensor:

@@ -59,26 +59,9 @@ class Ranks:
         return total.astype(x.dtype)
 
     def _all_gather(self, x: paddle.Tensor, axis: int) -> paddle.Tensor:
-        return paddle.concat(self._pieces(_portable(x)), axis).astype(x.dtype)
-
-    def _pieces(self, x: paddle.Tensor) -> list[paddle.Tensor]:
         pieces: list[paddle.Tensor] = []
-        dist.all_gather(pieces, x, group=self.group)
-        return pieces
-
-
-@dataclass(frozen=True)
-class RanksThroughWorld(Ranks):
-    """A group without a communicator: all ranks run the same collectives in step, and each keeps its members' data."""
-
-    members: tuple[int, ...] = ()
-
-    def _all_reduce(self, x: paddle.Tensor) -> paddle.Tensor:
-        return paddle.add_n(self._pieces(_portable(x))).astype(x.dtype)
-
-    def _pieces(self, x: paddle.Tensor) -> list[paddle.Tensor]:
-        everyone = super()._pieces(x)
-        return [everyone[member] for member in self.members]
+        dist.all_gather(pieces, _portable(x), group=self.group)
+        return paddle.concat(pieces, axis).astype(x.dtype)
 
 
 def _portable(x: paddle.Tensor) -> paddle.Tensor:
@@ -96,6 +79,7 @@ class Mesh:
     dp: Ranks = ALONE  # see different microbatches
     ep: Ranks = ALONE  # hold different experts
     expert_copies: Ranks = ALONE  # hold the same experts, and see different tokens
+    pp: Ranks = ALONE  # hold different layers
     sequence_parallel: bool = False
 
     @property
