@@ -23,8 +23,8 @@ What is recorded, in detail:
   `optimizer.grad_norm` is there if the trainer computed one.
 
 Megatron backpropagates a microbatch's sum over tokens, and PaddleFormers its mean. So activation gradients are recorded
-as if each counted token's loss had gradient 1; the run itself and parameter gradients keep their scale. Megatron's last
-pipeline stage tells the others that factor. A stack that cannot do so rescales nothing in a pipeline.
+as if each counted token's loss had gradient 1; the run itself and parameter gradients keep their scale. A pipeline's
+last stage tells the others that factor. A stack that cannot do so rescales nothing in a pipeline.
 
 On Paddle, a node in the graph would change the order in which gradients are summed. So under a command the taps only
 watch, and a module's input gradient is left out where other code uses the same tensor, as a residual does. Lifted and

@@ -23,7 +23,9 @@ def fields_of(stack: Stack, call: Call) -> dict[str, Any]:
     args, kwargs = call
     given = dict(args[0]) if args and isinstance(args[0], Mapping) else dict(zip(_names(stack), args, strict=False))
     given |= kwargs
-    if args and not isinstance(args[0], Mapping):
+    if args and type(args[0]) is tuple:
+        given |= stack.named_inputs(args[0])
+    elif args and not isinstance(args[0], Mapping):
         given.setdefault(_IDS, args[0])
     adapter = stack.adapter
     wanted = (_IDS, *["labels"] * stack.takes_shifted_labels, "position_ids", _MASK)
@@ -52,6 +54,8 @@ def record_batch(recorder: Recorder, fields: dict[str, Any], call: Call, batches
     def replaced(value: Any) -> Any:
         if type(value) is dict and any(pinned.get(id(each), each) is not each for each in value.values()):
             return {name: pinned.get(id(each), each) for name, each in value.items()}
+        if type(value) is tuple and any(pinned.get(id(each), each) is not each for each in value):
+            return tuple(pinned.get(id(each), each) for each in value)
         return pinned.get(id(value), value)
 
     return tuple(map(replaced, call[0])), replaced(call[1])

@@ -10,6 +10,7 @@ import numpy as np
 from alignment.capture.adapter import Adapter
 from alignment.capture.isolation import Reference
 from alignment.capture.slices import Slice
+from alignment.capture.stages import Stages
 from alignment.dump.dtypes import decode, encode
 from alignment.dump.keys import PARAMETER_KINDS, SUMMARY_KINDS, Key
 from alignment.dump.model import Shape
@@ -70,6 +71,7 @@ class Recorder:
         # By microbatch, the gradient of a counted token's loss. One trainer backpropagates sums and another means,
         # so activation gradients are shown as if it were 1. The run keeps its own scale.
         self.scales: dict[int | None, float] = {}
+        self.stages: Stages | None = None
         self.has_token_losses = False
         self.tracer: Tracer | None = None
         self.elsewhere: set[str] = set()  # with a `prefix`, the parameters that only other ranks update
@@ -155,10 +157,17 @@ class Recorder:
         # Where the reference agrees as far as `dtype` can say, the digits beyond it are not thrown away.
         return float(theirs) if found and theirs != own else value
 
+    def scale_of(self, micro: int | None) -> float:
+        """For a backward pass. A pipeline's last stage has found the scale before any other stage's pass begins."""
+        if self.stages and micro not in self.scales and (told := self.stages.heard("scale", self.step, micro)):
+            self.scales[micro], self.has_token_losses = told, True
+        return self.scales.get(micro, 1.0)
+
     def _scale(self, key: Key, grad: Any, sites: Sequence[Site], view: View | None) -> float:
         """Where only one of the two runs has a known loss, a microbatch's first gradient that both have tells."""
+        scale = self.scale_of(key.micro)
         if not self.reference or self.reference.has_token_losses == self.has_token_losses:
-            return self.scales.get(key.micro, 1.0)
+            return scale
         if key[:2] not in self._found_scales and not view:
             raw, dtype = self.adapter.export(grad)
             theirs = self._pinned(key, sites, raw, dtype)

@@ -71,6 +71,7 @@ class Session:
         )
         prefix = "" if self.merged else f"rank{stack.rank}."
         recorder = Recorder(stack.adapter, writer, options, reference=reference, lifted=options.lift, prefix=prefix)
+        recorder.stages = stack.stages
         if options.checkpoint and stack.is_library and self.merged:
             recorder.pairers.append(Pairer(open_checkpoint(Path(options.checkpoint))))
             self.info["placed_by_checkpoint"] = True
@@ -142,6 +143,7 @@ class Session:
         self.scopes.clear()
         # Its place in the global batch. A rank that is kept apart counts only its own.
         recorder.micro = earlier * stack.data_size + stack.data_rank if self.merged else earlier
+        recorder.writer.virtual_stage = stack.virtual_stage(chunk[1])
         if not earlier and not chunk[1]:
             recorder.parameters("weight", ((self.stack.weight(each.tensor), each.sites) for each in parameters))
         if recorder.tracer:
@@ -149,12 +151,21 @@ class Session:
         fields = fields_of(stack, call)
         self.has_labels = "labels" in fields
         recorder.has_token_losses |= stack.takes_shifted_labels  # on every stage of a pipeline
-        self.rows = taps.tokens.rows = tuple(next(iter(fields.values())).shape) if fields else stack.rows(call)
+        self.rows = taps.tokens.rows = self._rows(stack, fields, call)
         if len(self.rows) == 2:
             self.info.setdefault("padded_length", self.rows[1])
-        if fields and chunk == (self.stack, 0):
+        if fields:
             return record_batch(recorder, fields, call, self.options.batches if self.merged else "")
         return call
+
+    def _rows(self, stack: Stack, fields: dict[str, Any], call: Call) -> tuple[int, ...]:
+        rows = tuple(next(iter(fields.values())).shape) if fields else stack.rows(call)
+        recorder, stages = self.recorder, stack.stages
+        if stages and not recorder.writer.virtual_stage:
+            stages.tell("rows", recorder.step, recorder.micro, rows)
+        elif stages and not rows:
+            rows = tuple(stages.heard("rows", recorder.step, recorder.micro) or ())
+        return rows
 
     def _return_here_in_backward(self, taps: Taps, result: Any) -> None:
         """Schedules interleave the passes of several microbatches, and a recomputation has to find its own."""
@@ -193,7 +204,7 @@ class Session:
                 f"an optimizer stepped after step {recorder.step - 1} without a forward pass in training mode; "
                 "a loop that steps several optimizers cannot be followed"
             )
-        recorder.micro = None
+        recorder.micro, recorder.writer.virtual_stage = None, stack.stage
         self.objective.record_step(max(self._forwards.values()) * (stack.data_size if self.merged else 1))
         if shards := stack.find_shards(optimizer):
             self.info["optimizer_shards"] = shards

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from alignment.capture.adapter import Adapter, Call
+from alignment.capture.stages import Stages
 from alignment.pairing.sites import Split
 
 if TYPE_CHECKING:
@@ -31,7 +32,9 @@ class Stack(abc.ABC):
     follows_cross_entropy = True  # whether the loss is a call of the framework's own function
     dense_routing = False  # whether a router's weights have an entry for every expert
 
-    rank, world_size, stage = 0, 1, 0
+    rank, world_size = 0, 1
+    stage, stage_count = 0, 1  # of a pipeline
+    stages: Stages | None = None  # where they can tell each other what only one of them sees
     data_rank, data_size = 0, 1  # among the ranks that see different microbatches
     tensor_rank, tensor_size = 0, 1
     sequence_parallel = False
@@ -53,7 +56,7 @@ class Stack(abc.ABC):
     @property
     def merges(self) -> bool:
         """Whether it is known where each rank's pieces lie in the whole tensors."""
-        return self.world_size == self.data_size * self.tensor_size
+        return self.world_size == self.data_size * self.tensor_size * self.stage_count
 
     @property
     def config(self) -> Any:
@@ -102,6 +105,18 @@ class Stack(abc.ABC):
         """The microbatch's rows and length, for a pipeline stage that is given no token ids."""
         return ()
 
+    def virtual_stage(self, chunk: int) -> int:
+        """The place among all stages of the pipeline of the call that is given this `chunk_id`."""
+        return self.stage
+
+    def earlier_calls(self, native: str) -> int:
+        """How often earlier stages call their copies of a module in a microbatch."""
+        return 0
+
+    def named_inputs(self, members: tuple[Any, ...]) -> Mapping[str, Any]:
+        """The fields of the batch, for a model that is given them as one tuple."""
+        return {}
+
     def find_shards(self, optimizer: Any) -> int:
         """Called as each step begins. Returns the number of ranks that the optimizer is sharded over, or 0.
 
@@ -137,7 +152,9 @@ class Stack(abc.ABC):
 
     def tell_earlier_stages(self, step: int, micro: int | None, scale: float) -> bool:
         """Pass on the factor that a pipeline's last stage has found on a microbatch's loss, if that can be done."""
-        return False
+        if self.stages:
+            self.stages.tell("scale", step, micro, scale)
+        return self.stages is not None
 
     @abc.abstractmethod
     def sum_over_ranks(self, values: np.ndarray) -> np.ndarray: ...

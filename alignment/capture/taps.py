@@ -161,13 +161,13 @@ class Taps:
         parts = {each: part for each, part in parts.items() if self._is_listed(each, kind)}
         if not parts or (kind, native) in self.left_to_roles or not self.stack.taps(kind, native):
             return lambda tensor: tensor
-        sharded = self.stack.sharded_side(module) == kind
+        sharded, earlier = self.stack.sharded_side(module) == kind, self.stack.earlier_calls(native)
 
         def tap(tensor: Any) -> Any:
             dtype = self.adapter.dtype(tensor)
             if dtype.startswith("complex") or (self.of_library and not is_float(dtype)):
                 return tensor
-            call = self.session.call_number(kind, native)
+            call = self.session.call_number(kind, native) + earlier
             if not self.recorder.active:
                 return self.adapter.idle(tensor)
             by_heads = sharded or (tensor.ndim == 4 and not name.endswith(".k_rope"))

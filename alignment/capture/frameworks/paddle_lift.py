@@ -12,9 +12,11 @@ import functools
 import random
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import paddle
+from paddle.distributed.fleet.meta_parallel import PipelineParallel
 
 from alignment.capture.float_data import LOSSES, with_wide_data
 from alignment.patches.registry import patch, wrap
@@ -80,6 +82,12 @@ def lift() -> None:
     def create(original: Callable[..., None], optimizer: Any) -> None:
         optimizer._dtype = paddle.float64
         original(optimizer)
+
+    # A pipeline's earlier stages receive the loss as float16, unless the last stage finds that it is float32.
+    @wrap(PipelineParallel, "_broadcast_final_loss")
+    def broadcast(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(paddle, "float32", paddle.float64):
+            return original(*args, **kwargs)
 
 
 @patch

@@ -13,8 +13,10 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from alignment.capture.adapter import Adapter
+from alignment.capture.frameworks import paddle_pipeline
 from alignment.capture.frameworks.paddle_sharding import Shards
 from alignment.capture.stack import Stack
+from alignment.capture.stages import Stages
 from alignment.errors import AlignError
 
 _SETTINGS = {"weight_decay": "_weight_decay", "adam_beta1": "_beta1", "adam_beta2": "_beta2", "adam_eps": "_epsilon"}
@@ -52,18 +54,27 @@ class PaddleStack(Stack):
     def __init__(self, root: Any, model: Any, adapter: Adapter) -> None:
         super().__init__(root, model, adapter)
         self.rank, self.world_size = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
-        self.stage = model._stage_id if isinstance(model, PipelineLayer) else 0
+        self.pipeline = next((each for each in (model, root) if isinstance(each, PipelineLayer)), None)
+        self.stage = 0 if self.pipeline is None else self.pipeline._stage_id
         self._shards: Shards | None = None  # during a sharded optimizer's step
         self._gathered: dict[int, tuple[Any, Any]] | None = None  # master weights that isolation may overwrite
         if groups := hybrid_groups():
+            self._find_stages(groups)
             self._find_data_ranks(groups)
+
+    def _find_stages(self, groups: Any) -> None:
+        """Stages that are not those of Fleet's own groups are kept apart."""
+        if self.pipeline is not None and self.pipeline._num_stages == groups.get_pipe_parallel_world_size() > 1:
+            self.stage_count = self.pipeline._num_stages
+            last_rank = groups.get_pipe_parallel_group().ranks[-1]
+            self.stages = Stages(paddle.base.core.create_or_get_global_tcp_store(), last_rank)
 
     def _find_data_ranks(self, groups: Any) -> None:
         """Sharding ranks see different microbatches too. Experts are told apart only in a library's model."""
         size = groups.get_data_parallel_world_size() * sharding_size()
         whole_rows = getattr(groups, "get_context_parallel_world_size", lambda: 1)() <= 1
         spread = any(getattr(each, "no_sync", False) or hasattr(each, "color") for each in self.model.parameters())
-        if size == self.world_size > 1 and whole_rows and (self.is_library or not spread):
+        if size > 1 and size * self.stage_count == self.world_size and whole_rows and (self.is_library or not spread):
             self.data_rank = groups.get_data_parallel_rank() * sharding_size() + groups.get_sharding_parallel_rank()
             self.data_size = size
 
@@ -101,16 +112,17 @@ class PaddleStack(Stack):
         }
 
     def renumbered(self) -> Mapping[str, str]:
-        """A pipeline numbers its layers, and keeps a table for its parameters. Their modules' names follow from it."""
-        if getattr(self.model, "_pp_to_single_mapping", {}) is None:
-            self.model._set_pipeline_name_mapping()
-        names = {}
-        for staged, single in getattr(self.model, "_pp_to_single_mapping", {}).items():
-            names[staged] = single
-            while "." in staged and "." in single and staged.rpartition(".")[2] == single.rpartition(".")[2]:
-                staged, single = staged.rpartition(".")[0], single.rpartition(".")[0]
-                names[staged] = single
-        return names
+        natives = (*self.modules, *(name for name, _ in (*self.model.named_parameters(), *self.model.named_buffers())))
+        return paddle_pipeline.whole_names(self.model, natives)
+
+    def virtual_stage(self, chunk: int) -> int:
+        return 0 if self.pipeline is None else paddle_pipeline.virtual_stage(self.pipeline, chunk)
+
+    def earlier_calls(self, native: str) -> int:
+        return paddle_pipeline.earlier_uses(self.model, native) if self.model is self.pipeline else 0
+
+    def named_inputs(self, members: tuple[Any, ...]) -> Mapping[str, Any]:
+        return {} if self.pipeline is None else dict(zip(["input_ids"], members, strict=False))
 
     def first_expert(self, native: str, count: int) -> int:
         return count * getattr(self.modules.get(".".join(native.split(".")[:-2])), "moe_rank", 0)

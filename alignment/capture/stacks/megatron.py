@@ -6,14 +6,16 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 
 from alignment.capture.adapter import Adapter, Call
-from alignment.capture.frameworks import megatron_hooks, megatron_pipeline
+from alignment.capture.frameworks import megatron_hooks
 from alignment.capture.frameworks.megatron_sharding import Shards
 from alignment.capture.frameworks.torch_stack import TorchStack
 from alignment.capture.slices import like
+from alignment.capture.stages import Stages
 from alignment.capture.taps import Taps
 from alignment.pairing.sites import Split
 from alignment.spec.model import mtp_loss_name
@@ -33,6 +35,10 @@ class MegatronStack(TorchStack):
         super().__init__(root, model, adapter)
         config = model.config
         self.stage = parallel_state.get_pipeline_model_parallel_rank()
+        self.stage_count = config.pipeline_model_parallel_size
+        if self.stage_count > 1:
+            store = torch.distributed.distributed_c10d._get_default_store()
+            self.stages = Stages(store, parallel_state.get_pipeline_model_parallel_last_rank())
         self.data_rank = parallel_state.get_data_parallel_rank()
         self.data_size = parallel_state.get_data_parallel_world_size()
         self.tensor_rank = parallel_state.get_tensor_model_parallel_rank()
@@ -54,12 +60,10 @@ class MegatronStack(TorchStack):
 
     def attach(self, session: Session, taps: Taps) -> None:
         megatron_hooks.follow(session, taps, [*map(mtp_loss_name, range(self.mtp_layers)), "loss"])
-        if self.config.pipeline_model_parallel_size > 1 and not self.model.post_process:
-            megatron_pipeline.listen(session, self.model)
 
-    def tell_earlier_stages(self, step: int, micro: int | None, scale: float) -> bool:
-        megatron_pipeline.announce(step, micro, scale)
-        return True
+    def virtual_stage(self, chunk: int) -> int:
+        """Each chunk is a model of its own."""
+        return (getattr(self.model, "vp_stage", None) or 0) * self.stage_count + self.stage
 
     def renumbered(self) -> Mapping[str, str]:
         config, modules = self.config, self.modules
@@ -159,7 +163,9 @@ class MegatronStack(TorchStack):
         config, facts = self.config, super().facts()
         facts["determinism"]["megatron_deterministic_mode"] = config.deterministic_mode
         sizes = {"tp": self.tensor_size, "sp": config.sequence_parallel, "ep": config.expert_model_parallel_size}
-        return facts | {"parallel": sizes | {"pp": config.pipeline_model_parallel_size, "dp": self.data_size}}
+        if vpp := config.virtual_pipeline_model_parallel_size:
+            sizes["vpp"] = vpp
+        return facts | {"parallel": sizes | {"pp": self.stage_count, "dp": self.data_size}}
 
 
 STACK = MegatronStack

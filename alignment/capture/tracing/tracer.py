@@ -87,7 +87,7 @@ class Tracer:
     def recording(self) -> Iterator[Graph]:
         """What runs meanwhile is the capture's own, or the inside of one operation."""
         recorder, outer, self.busy = self._recorder, self.busy, True
-        self.graph.scale = recorder.scales.get(recorder.micro, 1.0) if recorder.recomputing else 0.0
+        self.graph.scale = recorder.scale_of(recorder.micro) if recorder.recomputing else 0.0
         try:
             yield self.graph
         finally:
