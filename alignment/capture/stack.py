@@ -128,6 +128,14 @@ class Stack(abc.ABC):
         """What the model holds of a parameter between two steps."""
         return tensor
 
+    def gathered(self, tensor: Any) -> Any | None:
+        """A whole copy of a sharded parameter, if the forward pass that is beginning has made one already."""
+        return None
+
+    def whole(self, tensor: Any) -> Any:
+        """All of a parameter as the model holds it, for pairing by value. Every rank asks in the same order."""
+        return tensor
+
     def updated(self, tensor: Any, optimizer: Any) -> Any:
         """What a step has made of a parameter."""
         return self.master(tensor, optimizer)
