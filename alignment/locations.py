@@ -7,6 +7,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
 RECIPES = "recipes"  # stands for the name of a case in a run of two recipes, and so names its folder
+AUDIT_SUFFIX = ".audit"  # follows the name of a case in the name of its audit
 
 
 def checkout() -> Path | None:

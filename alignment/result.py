@@ -22,6 +22,8 @@ ROWS_FILE = "tensors.jsonl"
 REPORT_FILE = "report.html"
 RUN_MARK = ".align-run"  # in a run directory from its start, so also in one that never got a result
 
+Command = Literal["run", "audit"]
+Audit = Literal["gradients", "later_tokens", "other_rows", "padding", "microbatches", "layout", "recompute", "resume"]
 Gate = Literal["rounding", "bitwise"]
 Verdict = Literal["bitwise", "rounding", "diverged", "error"]
 Strength = Literal["tensors", "sketches", "digests", "numbers", "rounded"]  # of evidence, the strongest first
@@ -152,6 +154,7 @@ class Finding(BaseModel):
     last_shared: dict[str, Place] = {}  # the last value that both have. One from a tap has only `op`, the tap's name
     excerpts: dict[str, list[Excerpt]] = {}  # the code around those places
     source_note: str = ""  # why `source` is empty, or in which other module it was traced
+    audit: Audit | None = None  # the check of `align audit` that found it, on the one side in `sides_at_fault`
     accepted: str | None = None  # the reason that the case gives for it
     # For the verdict, and not stored: the rows that it accounts for, and a finding for each group of like rows.
     rows: SkipValidation[Sequence[Row]] = Field(default=(), exclude=True, repr=False)
@@ -233,6 +236,7 @@ class Check(BaseModel):
 class Result(BaseModel):
     format: Literal["align-result"] = "align-result"
     version: int = VERSION
+    command: Command = "run"  # `audit` where each side was compared with itself, and not with the other
     case: str = ""
     verdict: Verdict
     gate: Gate = "rounding"

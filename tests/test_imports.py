@@ -12,7 +12,7 @@ PACKAGE = Path(alignment.__file__).parent
 # Each may import those before it. docs/architecture.md has the same order.
 IN_A_TRAINER = "errors files locations dump spec patches pairing reference backends drivers capture worker"
 IN_THE_HARNESS = "ranked yamlio validation result dump.readers compare descent baseline"
-IN_THE_HARNESS += " recipes case launch cutting folders report run"
+IN_THE_HARNESS += " recipes case launch cutting folders report run audit"
 ON_TOP = "api suite plugin cli __main__ __init__"
 ORDER = f"{IN_A_TRAINER} {IN_THE_HARNESS} {ON_TOP}".split()
 FRAMEWORKS = {"torch", "megatron", "mcore_bridge", "swift", "transformers", "paddle", "paddleformers"}

@@ -35,7 +35,9 @@ class Reference:
         self.has_token_losses = has_token_losses(dump)
 
     def weights(self) -> dict[str, Tensor]:
-        """The parameters as the run found them; none if its first step was not captured."""
+        """The parameters to pair with: none if the first step was not captured, or if the names are this run's own."""
+        if self.dump.info.get("own_names"):
+            return {}
         return {key.name: tensor for key, tensor in self.dump.tensors.items() if key[:3] == (1, None, "weight")}
 
     def overwrite(self, native: np.ndarray, key: Key, layout: Layout) -> bool:

@@ -105,19 +105,22 @@ def make_plan(loaded: LoadedCase) -> Plan:
     multiple = case_padding(case)
     sides = {name: _plan_side(loaded, name, source, multiple) for name in case.sides}
     for side in sides.values():
-        if side.side.command:
-            continue
-        assert side.model
-        if own := loaded.recipes.get(side.name):
-            is_checked = side.parallel.vpp > 1 and own.has_equal_stages
-            problems = list(pipeline_problems(side.parallel, side.model, side.recipe)) if is_checked else []
-        else:
-            layout = layout_problems(side.parallel, side.model, side.recipe)
-            problems = [*_backend_problems(side, side.model, case), *_optimizer_problems(side), *layout]
-            problems += idle_keys(side.recipe, side.model, side.source.tensors() if side.source else ())
-        if problems:
+        if problems := problems_of(side, loaded):
             raise AlignError(f"{loaded.path}: side {side.name} cannot run: " + "; ".join(problems))
     return Plan(loaded, source, sides, multiple)
+
+
+def problems_of(side: SidePlan, loaded: LoadedCase) -> list[str]:
+    """Each reason why the side cannot run as planned."""
+    if side.side.command:
+        return []
+    assert side.model
+    if own := loaded.recipes.get(side.name):
+        is_checked = side.parallel.vpp > 1 and own.has_equal_stages
+        return list(pipeline_problems(side.parallel, side.model, side.recipe)) if is_checked else []
+    layout = layout_problems(side.parallel, side.model, side.recipe)
+    idle = idle_keys(side.recipe, side.model, side.source.tensors() if side.source else ())
+    return [*_backend_problems(side, side.model, loaded.case), *_optimizer_problems(side), *layout, *idle]
 
 
 def _plan_side(loaded: LoadedCase, name: str, source: ModelSource | None, multiple: int) -> SidePlan:

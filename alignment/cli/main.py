@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 COMMANDS = {
     "run": "train both sides of a case, compare them, and say where they part",
+    "audit": "check each side of a case against itself, to find bugs that both may have",
     "diff": "compare two dumps, logs or tensor files",
     "freeze": "write a case's baseline",
     "show": "list a dump, or print one of its tensors",
@@ -79,7 +80,7 @@ def _interrupt(signum: int, frame: object) -> NoReturn:
 
 
 def _attempt(argv: Sequence[str]) -> Attempt | None:
-    if not argv or argv[0] not in ("run", "freeze", "submit", "diff", "report"):
+    if not argv or argv[0] not in ("run", "audit", "freeze", "submit", "diff", "report"):
         return None
     from alignment.cli.attempt import Attempt
 

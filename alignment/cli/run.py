@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
-from alignment.case.load import load_case, load_pair
+from alignment.case.load import LoadedCase, load_case, load_pair
 from alignment.cli.launch_flags import add_launch_arguments, launch_arguments, launch_choices
 from alignment.cli.output import add_verbose_argument, print_result
 from alignment.errors import AlignError
@@ -13,36 +15,40 @@ from alignment.launch.parents import warm_parents
 from alignment.run.case_run import RunOptions, run_case
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_case_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that `align audit` has too."""
     parser.add_argument("case", metavar="CASE", help="a name in configs/, or a path; or a trainer's own recipe")
     parser.add_argument("other", nargs="?", metavar="RECIPE", help="the other trainer's recipe, if the first is one")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key of the case")
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run directory (default: runs/CASE/STAMP)")
-    parser.add_argument("--gate", choices=("rounding", "bitwise"), default="rounding", help="what it takes to pass")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     parser.add_argument("--backend", help="the backend of a side that names none")
-    parser.add_argument("--no-baseline", action="store_true", help="compare the sides only with each other")
-    parser.add_argument("--fresh", action="store_true", help="run both sides even if an earlier dump could be reused")
+    parser.add_argument("--fresh", action="store_true", help="train again even if an earlier dump could be reused")
     add_verbose_argument(parser)
     add_launch_arguments(parser)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gate", choices=("rounding", "bitwise"), default="rounding", help="what it takes to pass")
+    parser.add_argument("--no-baseline", action="store_true", help="compare the sides only with each other")
+    add_case_arguments(parser)
+
+
+def case_and_options(args: argparse.Namespace, flags: Sequence[str]) -> tuple[LoadedCase, RunOptions]:
+    """`flags` are the command's own, for the rerun line."""
+    choices, backend = launch_choices(args), ["--backend", args.backend] if args.backend else []
+    if args.other and args.backend:
+        raise AlignError("--backend has no effect on two recipes, which name their own trainers")
+    loaded = load_pair(args.case, args.other, args.set) if args.other else load_case(args.case, args.set, args.backend)
+    flags = (*flags, *backend, *launch_arguments(choices))
+    return loaded, RunOptions(out=args.out, fresh=args.fresh, launch=choices, flags=flags)
 
 
 @warm_parents()
 def execute(args: argparse.Namespace) -> int:
     flags = ["--gate", args.gate] * (args.gate != "rounding") + ["--no-baseline"] * args.no_baseline
-    flags += ["--backend", args.backend] if args.backend else []
-    choices = launch_choices(args)
-    options = RunOptions(
-        gate=args.gate,
-        out=args.out,
-        baseline=not (args.no_baseline or args.other),
-        fresh=args.fresh,
-        launch=choices,
-        flags=(*flags, *launch_arguments(choices)),
-    )
-    if args.other and args.backend:
-        raise AlignError("--backend has no effect on two recipes, which name their own trainers")
-    loaded = load_pair(args.case, args.other, args.set) if args.other else load_case(args.case, args.set, args.backend)
+    loaded, options = case_and_options(args, flags)
+    options = dataclasses.replace(options, gate=args.gate, baseline=not (args.no_baseline or args.other))
     result = run_case(loaded, options).result
     print_result(result, as_json=args.json, verbose=args.verbose)
     return result.exit_status

@@ -12,7 +12,7 @@ from pydantic import PositiveFloat, StringConstraints, field_validator
 
 from alignment.compare.limits import LIMITS
 from alignment.dump.keys import Phase
-from alignment.result import Finding, Gate, Row
+from alignment.result import Audit, Finding, Gate, Row
 from alignment.validation import Strict
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -64,6 +64,7 @@ class KnownDivergence(Strict):
     cause: Text | None = None
     text: Text | None = None  # a part of the cause's sentence
     bound: PositiveFloat | None = None
+    audit: Audit | None = None  # the entry is for this check of `align audit` alone
     reason: Text
 
     def matches(self, name: str) -> bool:

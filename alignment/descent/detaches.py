@@ -5,7 +5,7 @@ from __future__ import annotations
 from alignment.descent.sharing import Sharing, Side
 
 
-def _reaching_results(side: Side) -> list[int]:
+def reaching_results(side: Side) -> list[int]:
     """A detached value that only takes part in a choice would have had no gradient anyway.
 
     Nor does it matter for the largest element that a softmax subtracts.
@@ -19,6 +19,6 @@ def _reaching_results(side: Side) -> list[int]:
 
 def one_sided_detaches(forward: Sharing) -> list[int]:
     """`forward` is of the forward pass through the module whose backward pass differs."""
-    theirs = [forward.theirs[each].operands[0] for each in _reaching_results(forward.theirs)]
-    ours = _reaching_results(forward.ours)
+    theirs = [forward.theirs[each].operands[0] for each in reaching_results(forward.theirs)]
+    ours = reaching_results(forward.ours)
     return [n for n in ours if not any(forward.are_equal(forward.ours[n].operands[0], each) for each in theirs)]

@@ -9,7 +9,7 @@ from pathlib import Path
 from alignment.report import recipes
 from alignment.report.next_steps import Step, next_steps
 from alignment.report.styling import Line, Styled, join_blocks, labelled
-from alignment.report.wording import accepted, alike, count, in_recipes, location
+from alignment.report.wording import accepted, alike, audit_summary, count, in_recipes, location
 from alignment.result import REPORT_FILE, Finding, Result, RoutineNote
 
 _IN_FULL = 8
@@ -37,6 +37,8 @@ def _headline(result: Result) -> Line:
     given = in_recipes(result)
     if result.verdict == "error":
         word, summary = "ERROR", "could not compare"
+    elif result.command == "audit":
+        word, summary = "PASSED" if result.passed else "FAILED", audit_summary(result)
     elif given and all(finding in given for finding in result.findings if finding.is_fault):
         word, summary = "DIVERGED", "the recipes differ; on the same batches the sides agree"
     elif result.verdict == "diverged" and origins:
@@ -122,6 +124,8 @@ def _details(finding: Finding) -> Iterator[Line]:
         limit = f" (limit {finding.limit:.2g})" if finding.limit else ""
         worst = f"; worst at {finding.worst_index}" if finding.worst_index else ""
         yield f"  {'error':{label}}  {error}{limit}{worst}"
+    if finding.audit:
+        yield f"  {'check':{label}}  {finding.audit}"
     yield Styled("warning", finding.cause, before=f"  {'cause':{label}}  ")
     yield from _source(finding, label)
 

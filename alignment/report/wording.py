@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -33,6 +33,13 @@ def figure(value: float | None) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def layout_words(parallel: Mapping[str, int | bool]) -> str:
+    """Such as `tp2 sp`; empty for one process."""
+    return " ".join(
+        key if size is True else f"{key}{size}" for key, size in parallel.items() if size is True or size > 1
+    )
 
 
 def plain(value: Any) -> str:
@@ -66,6 +73,13 @@ def verdict_word(result: Result) -> str:
 def in_recipes(result: Result) -> list[Finding]:
     """The findings that are about what the trainers were given, and have no module."""
     return [each for each in result.findings if not each.tensor and re.match(r"data$|recipe\.", each.name)]
+
+
+def audit_summary(result: Result) -> str:
+    failed, checks = [check.name for check in result.checks if not check.passed], count(len(result.checks), "check")
+    if sides := " and ".join(dict.fromkeys(name.partition(".")[0] for name in failed)):
+        return f"{len(failed)} of {checks} failed, on {sides}"
+    return f"{checks} passed, on {' and '.join(result.sides)}"
 
 
 def headline(result: Result) -> str:

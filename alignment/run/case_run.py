@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import datetime
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,7 +25,8 @@ from alignment.folders.directory import DEFAULT_ROOT, INPUTS, run_directory
 from alignment.launch.pins.state import gate_state
 from alignment.launch.prepare import LaunchChoices
 from alignment.report.run_page import write_run_report
-from alignment.result import REPORT_FILE, Check, Gate, Result, RoutineNote, Side
+from alignment.report.wording import layout_words
+from alignment.result import REPORT_FILE, Check, Command, Gate, Result, RoutineNote, Side
 from alignment.run.against_baseline import Standing, stand_against_baseline
 from alignment.run.against_checkpoint import blame_by_checkpoint
 from alignment.run.artifacts import TRACE_FILE
@@ -66,23 +68,35 @@ class Outcome:
 
 
 def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
-    """A failure to compare is a result too, with the verdict `error`, and is saved like any other."""
+    with recorded(loaded, options, "run", loaded.name) as result:
+        outcome = Outcome(result)
+        outcome.plan = make_plan(loaded)
+        runner = Runner(
+            outcome.plan, Path(result.directory), options.launch, Progress(loaded.name), fresh=options.fresh
+        )
+        _compare(runner, options, outcome)
+    return outcome
+
+
+@contextlib.contextmanager
+def recorded(loaded: LoadedCase, options: RunOptions, command: Command, name: str) -> Iterator[Result]:
+    """A result to fill in, with a directory of its own.
+
+    A failure to compare is a result too, with the verdict `error`, and is saved like any other.
+    """
     started = time.monotonic()
     case = loaded.case
     redact = options.launch.redactor(case, loaded.overrides)
     overrides = [redact(override) for override in loaded.overrides]
     flags = [word for override in overrides for word in ("--set", override)]
     flags += map(redact, options.flags)
-    result = Result(case=loaded.name, verdict="error", gate=options.gate, precision=case.precision)
+    result = Result(command=command, case=name, verdict="error", gate=options.gate, precision=case.precision)
     result.started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
-    result.rerun = shlex.join(["align", "run", *loaded.arguments, *flags])
-    outcome = Outcome(result)
-    with run_directory(loaded.name, options.out, options.root) as directory:
+    result.rerun = shlex.join(["align", command, *loaded.arguments, *flags])
+    with run_directory(name, options.out, options.root) as directory:
         result.directory = str(directory)
         try:
-            outcome.plan = make_plan(loaded)
-            runner = Runner(outcome.plan, directory, options.launch, Progress(loaded.name), fresh=options.fresh)
-            _compare(runner, options, outcome)
+            yield result
         except AlignError as error:
             result.verdict, result.error = "error", str(error)
         result.untested[:0] = stand_ins(result.sides)
@@ -90,7 +104,6 @@ def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
         result.seconds = round(time.monotonic() - started, 1)
         result.save(directory)
         write_run_report(result, directory, directory / REPORT_FILE)
-    return outcome
 
 
 def _compare(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
@@ -116,7 +129,10 @@ def _train(runner: Runner, outcome: Outcome) -> tuple[Dumps, Dumps]:
         raw = [runner.raw[dump.path] for dump in dumps]
         outcome.own, outcome.lifted = (dict(zip(sides, pair, strict=True)) for pair in (raw[:2], raw[-2:]))
     finally:
-        outcome.result.sides = {name: _side(runner, name, outcome) for name in sides}
+        outcome.result.sides = {
+            name: side_record(runner, name, [runs[name] for runs in (outcome.own, outcome.lifted) if name in runs])
+            for name in sides
+        }
     for name, side in sides.items():
         require_claims(side, runner.plan.case.precision, outcome.own[name])
         require_claims(side, "lifted", outcome.lifted[name])
@@ -128,7 +144,8 @@ def _judge(
 ) -> None:
     """The sides against each other first, since the baseline and the proofs depend on how that ends."""
     plan, result = runner.plan, outcome.result
-    policy, known_inputs = recipes.apart(Policy(options.gate, plan.case.waive, plan.case.known))
+    known = [entry for entry in plan.case.known if not entry.audit]
+    policy, known_inputs = recipes.apart(Policy(options.gate, plan.case.waive, known))
     runner.progress.update("harness", "comparing")
     try:
         diagnosis = Diagnostician(runner, policy).diagnose(own, lifted)
@@ -170,8 +187,9 @@ def _judge(
     result.not_compared = [part.text for dump in lifted.values() for part in dump.left_out]
 
 
-def _side(runner: Runner, name: str, outcome: Outcome) -> Side:
-    planned, prepared, dump = runner.plan.sides[name], runner.prepared[name], outcome.own.get(name)
+def side_record(runner: Runner, name: str, dumps: Sequence[Dump]) -> Side:
+    """`dumps` are the side's free runs, first that in the case's precision. It has none if it failed."""
+    planned, prepared, dump = runner.plan.sides[name], runner.prepared[name], next(iter(dumps), None)
     trace = Path(name, TRACE_FILE)
     return Side(
         backend=planned.backend,
@@ -183,7 +201,7 @@ def _side(runner: Runner, name: str, outcome: Outcome) -> Side:
         info={**dump.info, "skipped_tensors": runner.skipped} if dump else {},
         environment=prepared.recorded,
         recipe=planned.side.recipe or "",
-        changes=changes_in([dump, outcome.lifted[name]] if dump else []),
+        changes=changes_in(dumps),
     )
 
 
@@ -192,9 +210,9 @@ def _notes(runner: Runner, dumps: dict[str, Dump]) -> Iterator[str]:
     ran = []
     for name, side in sides.items():
         where = where_it_ran(side, runner.prepared[name].device, dumps[name])
-        layout = [key if v is True else f"{key}{v}" for key, v in where["parallel"].items() if v is True or v > 1]
         what = (BACKENDS[side.backend].workflow or side.backend) if side.backend else "a command"
-        ran.append(f"{name}: {' '.join([what, *layout])} on {where['device']}")
+        what = f"{what} {layout_words(where['parallel'])}".strip()
+        ran.append(f"{name}: {what} on {where['device']}")
     yield RoutineNote("; ".join([*ran, runner.plan.case.precision]))
     ours, theirs = (dump.losses for dump in dumps.values())
     if ours and theirs:

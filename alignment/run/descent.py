@@ -6,7 +6,7 @@ import dataclasses
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from alignment.compare.modules import Modules, clearest_key
 from alignment.descent.findings import Precision, descend
@@ -18,6 +18,9 @@ from alignment.run.runner import Request, Runner
 
 MOST_TRACED = 48  # distinct faults in one run
 _SECONDS_TO_PAIR = 120  # of CPU time, for all of them
+
+Traces = Mapping[str, Trace]  # by run
+Follow = Callable[[Finding, Traces, float], None]  # its last argument is a deadline
 
 
 class Conditions(NamedTuple):
@@ -33,31 +36,46 @@ def trace_origins(
     runner: Runner, findings: Sequence[Finding], conditions: Conditions, request: Callable[..., Request]
 ) -> None:
     """`request(side, steps=...)` asks for an isolated run. Whatever goes wrong, the findings stand."""
+
+    def trace(traced: Sequence[Finding]) -> Traces:
+        steps = [step for step in conditions.steps if step <= max(finding.step for finding in traced)]
+        requests = []
+        for side, dump in conditions.dumps.items():
+            isolated = request(side, steps=steps)
+            selection, lifted = isolated.selection | tracing(traced, dump), conditions.precision == "lifted"
+            requests.append(dataclasses.replace(isolated, selection=selection, lifted=lifted))
+        return {each.side: read_trace(dump.path) for each, dump in zip(requests, runner.run(*requests), strict=True)}
+
+    def follow(finding: Finding, traces: Traces, deadline: float) -> None:
+        descend(finding, clearest_key(finding), traces, conditions.precision, deadline)
+
+    follow_origins(findings, trace, follow)
+
+
+def follow_origins(findings: Sequence[Finding], trace: Callable[[Sequence[Finding]], Traces], follow: Follow) -> None:
+    """`trace` makes the runs for some of the findings, and `follow` then gives each of those its lines."""
     groups = _repeating([finding for finding in findings if finding.phase != "load"])
     for finding in (each for group in groups[MOST_TRACED:] for each in group):
         finding.source_note = f"only the first {MOST_TRACED} origins are traced"
     if not (groups := groups[:MOST_TRACED]):
         return
-    traced = [finding for group in groups for finding in (group[0], *group[1:][-1:])]
-    steps = [step for step in conditions.steps if step <= max(finding.step for finding in traced)]
     try:
-        requests = [_tracing(request(side, steps=steps), traced, conditions) for side in conditions.dumps]
-        traces = {each.side: read_trace(dump.path) for each, dump in zip(requests, runner.run(*requests), strict=True)}
+        traces = trace([finding for group in groups for finding in (group[0], *group[1:][-1:])])
     except AlignError as error:
         for finding in (each for group in groups for each in group):
             finding.source_note = f"tracing failed: {_in_one_line(error)}"
         return
     deadline = time.thread_time() + _SECONDS_TO_PAIR
     for group in groups:
-        _descend(group, traces, conditions.precision, deadline)
+        _descend(group, traces, follow, deadline)
 
 
-def _descend(group: list[Finding], traces: Mapping[str, Trace], precision: Precision, deadline: float) -> None:
+def _descend(group: list[Finding], traces: Traces, follow: Follow, deadline: float) -> None:
     """The first and the last stand for those between them, if they end at the same lines."""
     first, last, kind = group[0], group[-1], group[0].cause_kind
     for finding in (first, *group[1:][-1:]):
         try:
-            descend(finding, clearest_key(finding), traces, precision, deadline)
+            follow(finding, traces, deadline)
         except Exception as error:  # a fault of ours must not cost the user a verdict
             finding.source_note = f"pairing the operations failed: {type(error).__name__}: {_in_one_line(error)}"
     is_one_fault = _best_lines(first) == _best_lines(last)
@@ -91,11 +109,11 @@ def _repeating(findings: Sequence[Finding]) -> list[list[Finding]]:
     return list(groups.values())
 
 
-def _tracing(request: Request, findings: Sequence[Finding], conditions: Conditions) -> Request:
-    modules = Modules(conditions.dumps[request.side])
+def tracing(findings: Sequence[Finding], dump: Dump) -> dict[str, Any]:
+    """The fields of a job that traces these findings. `dump` is a run of the same side."""
+    modules = Modules(dump)
     targets = tuple((*clearest_key(finding), modules.region(finding), finding.name) for finding in findings)
-    selection = request.selection | {"trace": targets, "digests_only": True}
-    return dataclasses.replace(request, selection=selection, lifted=conditions.precision == "lifted")
+    return {"trace": targets, "digests_only": True}
 
 
 def _copy(first: Finding, finding: Finding, *, with_cause: bool) -> None:
