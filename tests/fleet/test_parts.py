@@ -85,16 +85,19 @@ def test_sharded_gradients_are_those_of_one_process(folder, sharded, variant):
     assert (result.compared, result.not_compared) == (len(open_dump(folder / "alone").tensors), [])
     assert dump.tensors[Key(3, None, "optimizer", "optimizer.clip_factor")].read() < 0.9
     assert not dump.info["notes"]
+    gradients = [dump.tensors[Key(1, None, "grad", name)] for name in dump.parameters]
+    assert {piece.rank for each in gradients for piece in each.pieces} == {0, 1}
+    assert not any(each.copies for each in gradients)
 
 
 def test_master_weights_are_put_together_from_their_slices(folder, sharded):
     key = Key(3, None, "updated", "lm_head.weight")
     whole, sliced = (open_dump(folder / each).tensors[key] for each in ("masters", "sliced_masters"))
-    assert sliced.dtype == "float32"
+    assert (sliced.dtype, {piece.rank for piece in sliced.pieces}) == ("float32", {0, 1})
     np.testing.assert_allclose(sliced.read(), whole.read(), rtol=1e-5, atol=1e-6)
 
 
-def test_gathering_changes_no_bit_of_the_training(sharded):
+def test_capturing_slices_changes_no_bit_of_the_training(sharded):
     assert [facts["unchanged"] for facts in sharded] == [True, True]
 
 
@@ -111,7 +114,6 @@ def test_isolation_reaches_the_slices_of_a_master_weight(folder, sharded):
 
 def test_sharding_that_cannot_be_captured_is_refused(sharded):
     for facts in sharded:
-        assert "leave out --ranks" in facts["some_ranks"]
         assert "lift on one rank" in facts["lift"]
         assert "use sharding stage 1" in facts["stage2"]
 

@@ -240,7 +240,6 @@ def sharded():
     train("fault", build(narrow_head=True), fault=1.5 if RANK else 1.0, isolate="masters")
     NUDGES.append(2)
     train("one_wrong_update", build(narrow_head=True), isolate="masters")
-    facts["some_ranks"] = refusal(lambda: paddle_hooks.stack_of(build(), CaptureOptions(out="", ranks=(0,))))
     facts["lift"] = refusal(lambda: paddle_hooks.stack_of(build(), CaptureOptions(out="")).lift())
     stage2 = object.__new__(fleet.meta_parallel.sharding.group_sharded_stage2.GroupShardedStage2)
     facts["stage2"] = refusal(lambda: paddle_hooks.stack_of(stage2, CaptureOptions(out="")))

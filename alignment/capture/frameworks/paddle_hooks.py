@@ -8,6 +8,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import paddle
 from paddle.distributed.fleet.layers.mpu import ParallelCrossEntropy
@@ -18,12 +19,11 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptim
 from alignment.capture import current, follower
 from alignment.capture.frameworks.paddle_adapter import PaddleAdapter, WatchingAdapter, dtype_name
 from alignment.capture.frameworks.paddle_lift import remember_arguments
-from alignment.capture.frameworks.paddle_sharding import refusal, refuse_later_stage
-from alignment.capture.frameworks.paddle_stack import PaddleStack, innermost, sharding_size
+from alignment.capture.frameworks.paddle_sharding import refuse_later_stage
+from alignment.capture.frameworks.paddle_stack import PaddleStack, innermost
 from alignment.capture.frameworks.wrappers import without_adapters
 from alignment.capture.stack import Stack
 from alignment.capture.stacks import stack_for
-from alignment.errors import AlignError
 from alignment.patches.registry import patch, wrap
 from alignment.spec.capture import CaptureOptions
 
@@ -67,8 +67,6 @@ def stack_of(root: paddle.nn.Layer, options: CaptureOptions) -> Stack:
     follow_optimizers()
     ranks = paddle.distributed.get_world_size()
     replicated = ranks > 1 and isinstance(root, paddle.DataParallel) and root.group.nranks == ranks
-    if sharding_size() > 1 and options.ranks and len(set(options.ranks)) < ranks:
-        raise refusal("only some ranks of a sharded run", "leave out --ranks")
     refuse_later_stage(root)
     while isinstance(inner := getattr(root, "_layers", None), paddle.nn.Layer):
         refuse_later_stage(root := inner)
@@ -110,19 +108,12 @@ def follow_paddle() -> None:
 
 
 def _step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    with _whole_step(optimizer), follower.stepping(optimizer):
+    with follower.stepping(optimizer):
         if clip := innermost(optimizer)._grad_clip:
             _follow_clipping(clip.__class__)
         elif session := current.training():
             session.update.kernel_starts()
         return original(optimizer, *args, **kwargs)
-
-
-def _whole_step(optimizer: Any) -> contextlib.AbstractContextManager[None]:
-    session = current.session()
-    if session is None or session.in_step or not isinstance(session.stack, PaddleStack):
-        return contextlib.nullcontext()
-    return session.stack.whole_step(optimizer, isolated=session.recorder.reference is not None)
 
 
 @functools.cache
@@ -134,11 +125,8 @@ def _clip(original: Callable[..., Any], clip: Any, gradients: Any) -> Any:
     """Clipping by the global norm keeps that to itself. It is its only square root, which a logger may repeat."""
     if (session := current.training()) is None or not session.in_step or not isinstance(session.stack, PaddleStack):
         return original(clip, gradients)
-    if session.options.lift and type(clip).__name__.endswith("HybridParallelClipGrad"):
-        raise AlignError(
-            f"cannot lift Paddle's {type(clip).__name__}, which leaves float64 gradients out of the norm; "
-            "turn clipping off, or lift on one rank"
-        )
+    # Fleet's clipping sorts the gradients by dtype, and would leave float64 out of the norm.
+    is_fleets = session.options.lift and type(clip).__name__.endswith("HybridParallelClipGrad")
     sqrt, roots = paddle.sqrt, []
 
     def root(*args: Any, **kwargs: Any) -> paddle.Tensor:
@@ -147,7 +135,8 @@ def _clip(original: Callable[..., Any], clip: Any, gradients: Any) -> Any:
 
     paddle.sqrt = root
     try:
-        clipped = original(clip, gradients)
+        with mock.patch.object(paddle, "float32", paddle.float64 if is_fleets else paddle.float32):
+            clipped = original(clip, gradients)
     finally:
         paddle.sqrt = sqrt
     if roots and all(math.prod(each.shape) == 1 for each in roots) and len(set(map(float, roots))) == 1:

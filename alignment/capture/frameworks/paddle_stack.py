@@ -56,8 +56,7 @@ class PaddleStack(Stack):
         self.rank, self.world_size = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
         self.pipeline = next((each for each in (model, root) if isinstance(each, PipelineLayer)), None)
         self.stage = 0 if self.pipeline is None else self.pipeline._stage_id
-        self._shards: Shards | None = None  # during a sharded optimizer's step
-        self._gathered: dict[int, tuple[Any, Any]] | None = None  # master weights that isolation may overwrite
+        self._shards = Shards()
         if groups := hybrid_groups():
             self._find_stages(groups)
             self._find_data_ranks(groups)
@@ -83,26 +82,21 @@ class PaddleStack(Stack):
             raise AlignError("cannot lift sharding with split_param, whose buffers have no float64; lift on one rank")
         return super().lift()
 
-    @contextlib.contextmanager
-    def whole_step(self, optimizer: Any, *, isolated: bool) -> Iterator[None]:
-        """Around a step. Within it, a sharded optimizer's gradients and master weights read as whole ones."""
-        self._shards = shards = Shards.of(optimizer)
-        self._gathered = {} if isolated else None
-        if shards:
-            shards.complete_gradients()
-        try:
-            yield
-            if shards and self._gathered:
-                for parameter, whole in self._gathered.values():
-                    shards.keep(parameter, whole)
-        finally:
-            self._shards = self._gathered = None
+    def find_shards(self, optimizer: Any) -> int:
+        self._shards = Shards(optimizer)
+        return self._shards.ranks
+
+    def weight(self, tensor: Any) -> Any:
+        return self._shards.weight(tensor) if tensor in self._shards and self._shards.gathers_late else tensor
+
+    def updated(self, tensor: Any, optimizer: Any) -> Any:
+        """Of a weight that is its own master, each rank's copy also shows what Paddle has gathered."""
+        is_own_master = tensor in self._shards and not self._shards.has_master(tensor)
+        return self.weight(tensor) if is_own_master else self.master(tensor, optimizer)
 
     def clipped(self, gradients: Iterable[tuple[Any, Any]]) -> Iterable[tuple[Any, Any]]:
-        """The model's parameters with their whole gradients, from what the optimizer's clipping returned."""
-        if self._shards:
-            return self._shards.complete_gradients(gradients)
-        return ((tensor, dense(tensor, grad)) for tensor, grad in gradients)
+        """The model's parameters with their gradients, from what the optimizer's clipping returned."""
+        return ((tensor, dense(tensor, grad)) for tensor, grad in self._shards.of_the_model(gradients))
 
     def statistics(self) -> Mapping[str, Any]:
         return {
@@ -134,16 +128,15 @@ class PaddleStack(Stack):
         return self.root.training and paddle.is_grad_enabled()
 
     def gradient(self, tensor: Any) -> Any | None:
+        if tensor in self._shards:
+            return self._shards.gradient(tensor)
         if (grad := tensor.main_grad if hasattr(tensor, "main_grad") else tensor.grad) is not None:
             return dense(tensor, grad)
         return paddle.zeros(tensor.shape, "float32" if hasattr(tensor, "main_grad") else tensor.dtype)
 
     def master(self, tensor: Any, optimizer: Any) -> Any:
-        if self._shards:
-            whole = self._shards.updated(tensor)
-            if self._gathered is not None:
-                self._gathered[id(tensor)] = tensor, whole
-            return whole
+        if tensor in self._shards:
+            return self._shards.master(tensor)
         master = getattr(innermost(optimizer), "_master_weights", {}).get(tensor.name)
         return master if master is not None and master.shape == tensor.shape else tensor
 
@@ -183,7 +176,7 @@ class PaddleStack(Stack):
         return getattr(inner._learning_rate, "last_epoch", 0)
 
     def optimized(self, optimizer: Any) -> Iterable[Any]:
-        for each in self._shards.parameters if self._shards else innermost(optimizer)._parameter_list or ():
+        for each in self._shards.parameters.values() or innermost(optimizer)._parameter_list or ():
             yield from each["params"] if isinstance(each, dict) else [each]
 
     def facts(self) -> dict[str, Any]:
