@@ -87,7 +87,7 @@ class Search:
 
     def is_new(self, module: Any) -> bool:
         if session := self._session:
-            self.over = session.done or session.recorder.step > 1
+            self.over = session.done or session.recorder.step > self._options.first_step
             if session.in_forward or session.recorder.recomputing:
                 return False
         return not self.over and module.training and id(module) not in self._seen

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from alignment.capture.recorder import Recorder
+from alignment.capture.resume import Resume
 from alignment.capture.stack import Stack
 from alignment.errors import AlignError
 from alignment.pairing.name_maps import map_for
@@ -65,9 +66,9 @@ def _tensors(stack: Stack) -> Iterator[tuple[str, Any, bool]]:
             yield native, buffer, True
 
 
-def find_parameters(names: Names, recorder: Recorder) -> list[Parameter]:
+def find_parameters(names: Names, recorder: Recorder, resume: Resume) -> list[Parameter]:
     found = list(_tensors(names.stack))
-    held = [names.held(native, tensor, recorder) for native, tensor, _ in found]
+    held = resume.as_first_found([names.held(native, tensor, recorder) for native, tensor, _ in found])
     natives: dict[str, str] = {}
     for each in held:
         for site in each.sites:

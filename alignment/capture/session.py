@@ -19,6 +19,7 @@ from alignment.capture.objective import Objective
 from alignment.capture.parameters import Names, Parameter, find_parameters
 from alignment.capture.provenance import process_facts
 from alignment.capture.recorder import Recorder
+from alignment.capture.resume import Resume
 from alignment.capture.roles.attach import attach_taps
 from alignment.capture.slices import local
 from alignment.capture.stack import Stack
@@ -43,7 +44,8 @@ class Session:
         self.merged = stack.merges and options.ranks is None
         self.info: dict[str, Any] = {"backend": "capture", **stack.facts()}
         self.recorder = self._open()
-        self.recorder.paused = True
+        self.recorder.paused, self.recorder.step = True, options.first_step
+        self.resume = Resume(self)
         self.recorder.tracer = Tracer(self) if options.trace else None
         self.objective, self.update = Objective(self), Update(self)
         self.parameters: list[Parameter] = []
@@ -86,7 +88,7 @@ class Session:
         """Tap the model, or one more chunk of it."""
         self._settle_precision(stack)
         names = Names(stack, self.options.names)
-        self.parameters += (parameters := find_parameters(names, self.recorder))
+        self.parameters += (parameters := find_parameters(names, self.recorder, self.resume))
         self._buffers.append(UnrecordedBuffers(stack, parameters))
         self._classes |= {native: definition_of(module, "forward") for native, module in stack.modules.items()}
         taps = Taps(self, names)
@@ -211,14 +213,16 @@ class Session:
         self.update.before_clipping()
         settings, self.in_step = stack.optimizer_settings(optimizer), True
         rate = float(settings.pop("lr"))
-        if recorder.step == 1:
+        if recorder.step == self.options.first_step:
             self._describe(optimizer, settings)
+        self.resume.before_update(optimizer)
         try:
             with self.update.at_rate(optimizer, rate):
                 yield
         finally:
             self.in_step = False
         self.update.finish(optimizer)
+        self.resume.after_update(optimizer)
         if recorder.tracer:
             recorder.tracer.end_step()
         self.done = recorder.step == self.options.last_step
@@ -230,7 +234,7 @@ class Session:
         limit = {} if self.update.clip_limit is None else {"clip_grad": self.update.clip_limit}
         self._classes[OPTIMIZER] = definition_of(optimizer, "step")
         self.settings["optimizer"] = settings | limit
-        if taken := self.stack.steps_taken(optimizer):
+        if taken := self.stack.steps_taken(optimizer) if self.options.first_step == 1 else 0:
             self.info["resumed_after"] = taken
         if (reference := self.recorder.reference) and reference.dump.info.get("resumed_after", taken) != taken:
             raise AlignError(f"{self.options.isolate}: began at another step than this run, so it cannot isolate it")
@@ -247,6 +251,7 @@ class Session:
             self.abandon()
             raise
         self.done = recorder.paused = True
+        self.resume.finish()
         if changed := [name for buffers in self._buffers for name in buffers.changed()]:
             self.note(note_about(changed))
         if options.pad_multiple and "accuracy.padding" not in patches.applied():
@@ -293,7 +298,7 @@ class Session:
             raise AlignError(f"step {steps + 1} began and was never finished; make step {steps} the last to record")
         if (wanted := max(options.last_step or 0, *options.steps or (0,))) > steps:
             raise AlignError(f"step {wanted} was asked for, but training ended after step {steps}")
-        if reference and not reference.used:
+        if reference and not reference.used and options.steps != ():
             raise AlignError(
                 f"{options.isolate}: has no tensor of this run's names and shapes, so nothing was isolated"
             )

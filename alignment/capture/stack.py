@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -178,6 +178,10 @@ class Stack(abc.ABC):
     @abc.abstractmethod
     def steps_taken(self, optimizer: Any) -> int:
         """By the optimizer's own state; 0 for one that does not count."""
+
+    def moments(self, tensors: Sequence[Any], optimizer: Any) -> Iterable[tuple[Any, Any]] | None:
+        """Adam's two for each parameter, shaped like its master weight. None for any other optimizer."""
+        return None
 
     @abc.abstractmethod
     def optimized(self, optimizer: Any) -> Iterable[Any]:

@@ -19,6 +19,7 @@ from alignment.files import read_text
 
 _DIGESTED = ("model", "data", "recipe")
 _PART_OF_SECTION = {"model": "model", "data": "data", "train": "recipe", "precision": "precision"}
+_NO_PART = ("steps", "pad_multiple", "resume_after")  # of the recipe
 _REACH_A_COMMAND = ("microbatches", "micro_batch_size")  # through its batches
 
 
@@ -67,7 +68,7 @@ def _parts(case: Case, source: ModelSource | None, weights: str | int) -> dict[s
     return {
         "model": [config, weights],
         "data": [list(filter(None, samples)) if samples else case.data.seed, case.data.length],
-        "recipe": {key: value for key, value in case.train.changed().items() if key not in ("steps", "pad_multiple")},
+        "recipe": {key: value for key, value in case.train.changed().items() if key not in _NO_PART},
         "padding": str(case_padding(case)),
         "precision": case.precision,
     }

@@ -18,15 +18,38 @@ _INSIDE = ("q_rope", "k_rope", "embed_tokens", "shared_head.head")
 
 def selection_of(loaded: LoadedCase, source: ModelSource | None, recipe: Recipe) -> Selection:
     capture, last = loaded.case.capture, recipe.steps
+    resumed = _resumed_steps(loaded)
     chosen = range(1, last + 1) if capture.steps == "all" else capture.steps or (1, 2, 3, last)
     steps = tuple(sorted({step for step in chosen if step <= last}))
     if not steps or capture.steps == ():
         raise AlignError(f"{loaded.path}: capture.steps names none of the {last} steps that run")
-    selection = Selection(steps, capture.include, capture.exclude)
+    steps = tuple(sorted({*steps, *resumed, *(step - 1 for step in resumed)}))
+    selection = Selection(steps, capture.include, capture.exclude, resumed)
     has_own_names = any(side.command for side in loaded.case.sides.values())
-    if source and not has_own_names and selection != Selection(steps):
+    if source and not has_own_names and selection != Selection(steps, state_steps=resumed):
         _require_matches(selection, set(source.tensors()), loaded)
     return selection
+
+
+def _resumed_steps(loaded: LoadedCase) -> tuple[int, ...]:
+    """The first step after each side's resume. Both sides capture it, and the step before it."""
+    case, steps = loaded.case, set()
+    for name, side in case.sides.items():
+        after = side.train.get("resume_after", case.train.resume_after)
+        key = f"sides.{name}.train.resume_after" if "resume_after" in side.train else "train.resume_after"
+        if type(after) is not int or after < 1:  # the side's own plan says what is wrong with it
+            continue
+        if side.command:
+            raise AlignError(
+                f"{loaded.path}: {key}: side {name} is a command, which align cannot make save and load; "
+                "set sides.NAME.train.resume_after for the other side, or run the resumed command under `align capture`"
+            )
+        if after >= case.train.steps:
+            raise AlignError(
+                f"{loaded.path}: {key} is {after}, so none of the {case.train.steps} steps would follow it"
+            )
+        steps.add(after + 1)
+    return tuple(sorted(steps))
 
 
 def _require_matches(selection: Selection, tensors: set[str], loaded: LoadedCase) -> None:

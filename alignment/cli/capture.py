@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--side", default="", metavar="NAME", help="what `align diff` calls this run (default: its framework)")
     add("--steps", type=_steps, metavar="1,3-5", help="the steps whose tensors are kept (default: all)")
     add("--last-step", type=_positive, metavar="N", help="record nothing after this step, not even losses")
+    state = "keep Adam's state as these steps find it, to compare with a run that was resumed there"
+    add("--optimizer-state", type=_steps, default=(), metavar="STEPS", help=state)
     add("--ranks", type=_numbers, metavar="0,2-3", help="keep only these ranks' pieces, each under `rankN.`")
     add("--include", action="append", metavar="GLOB", help="keep only these names; may be repeated")
     add("--exclude", action="append", default=[], metavar="GLOB", help="leave these names out; may be repeated")
@@ -49,6 +51,7 @@ def execute(args: argparse.Namespace) -> int:
         exclude=tuple(args.exclude),
         names=tuple(args.names),
         sketch=args.sketch,
+        state_steps=args.optimizer_state,
         checkpoint=args.checkpoint,
     )
     with capture_environment(options, os.environ) as variables:

@@ -20,11 +20,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from alignment.compare.measure import measure
 from alignment.compare.parameters import FROZEN, UNPAIRED, frozen_modules, lacked_modules
+from alignment.compare.resumed import OPTIMIZER_STATE, RESUME, WEIGHTS
 from alignment.compare.shares import LOSS, OBJECTIVE, PER_TOKEN, is_derived, is_objective, is_share, share_ratio
 from alignment.compare.terms import extra_term
 from alignment.compare.tree import OWN_KINDS, ModuleTree, Origin
 from alignment.compare.views import view_of
-from alignment.dump.keys import Key
+from alignment.dump.keys import STATE_KINDS, STEP_COUNT, Key
 from alignment.dump.model import Dump, Tensor
 from alignment.result import Row
 
@@ -38,10 +39,12 @@ def gather(
 ) -> list[Origin]:
     """The origins of `rows`, each led by the row that shows its cause. `owners` is where each row would go alone."""
     found = _Gathering(tree, rows, owners, isolated=isolated)
+    found.resumed()
     found.unpaired_parameters()
     found.frozen_parameters()
     found.objective(waived)
     found.shares()
+    found.inherited_state()
     return found.origins()
 
 
@@ -65,6 +68,29 @@ class _Gathering:
                 origins.setdefault(owner, Origin(owner, proven=self._proven)).rows.append(row)
         order = {row.key: number for number, row in enumerate(self._rows)}
         return sorted(origins.values(), key=lambda origin: order[origin.rows[0].key])
+
+    def resumed(self) -> None:
+        """What a load has changed is one finding for the weights and one for the optimizer, whose updates follow."""
+        changed = [key for key, row in self._open.items() if row.problem == RESUME]
+        leads: dict[str, Key] = {}
+        for key in changed:
+            del self._open[key]
+            is_weight = key.kind == "weight" or (key.kind == "master" and key._replace(kind="weight") in changed)
+            self._owners[key] = WEIGHTS if is_weight else OPTIMIZER_STATE
+            leads.setdefault(key.name, key)
+        for key, row in list(self._open.items()) if changed else ():
+            lead = leads.get(STEP_COUNT[1]) or leads.get(key.name)
+            if lead and key.kind == "updated" and key.step >= lead.step and not row.problem:
+                self._follows(key, lead)
+
+    def inherited_state(self) -> None:
+        """State that differed before it was saved belongs to the finding about its parameter's gradient or update."""
+        earlier: dict[str, Key] = {}
+        for key in (row.key for row in self._rows if row.key in self._owners):
+            if key.kind in ("grad", "updated"):
+                earlier.setdefault(key.name, key)
+            elif key.kind in STATE_KINDS and key in self._open and key.name in earlier:
+                self._follows(key, earlier[key.name], proven=True)
 
     def unpaired_parameters(self) -> None:
         """The models differ, so only weights and other modules' own results from identical inputs still count."""

@@ -149,7 +149,7 @@ def _explained(tree: ModuleTree, origin: Origin, sides: Sides, *, isolated: bool
     cause = cause.plus(f"; {row.detail}" if row.below and row.rule and not row.problem else "")
     finding.cause, finding.cause_kind = cause.text, cause.kind
     finding.cause_by_side = dict.fromkeys(("", *sides), cause.text) | dict(cause.by_side)
-    finding.sides_at_fault = [cause.side] if cause.side else []
+    finding.sides_at_fault = [cause.side] if cause.side else list(cause.sides)
     a, b = (dump.tensors.get(row.key) for dump in (reference, other))
     if a and b:
         finding.heat_map = heat_map(a, b)

@@ -27,6 +27,7 @@ from alignment.compare.cancellation import excuse_zero_gradients
 from alignment.compare.limits import Limit, limit_between, shared_precision
 from alignment.compare.loose_biases import excuse_loose_biases
 from alignment.compare.parameters import proven_absent
+from alignment.compare.resumed import judge_resumed
 from alignment.compare.updates import Updates, as_held_by
 from alignment.compare.values import Names, Pair, both, distances, failed, judge_values, one_algorithm
 from alignment.dump.dtypes import is_float
@@ -46,6 +47,7 @@ def judge(reference: Dump, other: Dump, limit: Limit | None = None, *, excuse_ze
     zero = {row.key: row for row in excuse_zero_gradients(reference, other, rows)} if excuse_zero else {}
     updates = Updates(reference, other, limit, zero)
     rows |= zero | {key: updates.judge(row) for key, row in rows.items() if key.kind == "updated"}
+    rows |= {row.key: row for row in judge_resumed(reference, other, rows, names)}
     rows |= {row.key: row for row in excuse_loose_biases(reference, other, rows, names)}
     _judge_copies((reference, other), pairs, rows, limit, names)
     check_digests(*(tensor for a, b in pairs if _may_be_corrupted(rows[a.key], a, b) for tensor in (a, b)))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from alignment.compare.parameters import is_buffer
-from alignment.dump.keys import Key
+from alignment.dump.keys import STATE_KINDS, Key
 from alignment.dump.model import Dump, Tensor
 from alignment.result import Row
 
@@ -47,6 +47,8 @@ class ModuleTree:
 
     def owner(self, key: Key) -> str:
         """The module whose own code turned the tensors before this one into it."""
+        if key.kind in STATE_KINDS:
+            return OPTIMIZER
         if stated := self.tensor(key).owner:
             return stated
         if key.kind in OWN_KINDS:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from alignment.compare.policy import size_of
 from alignment.compare.shares import is_share
 from alignment.compare.tree import ModuleTree, Origin
-from alignment.dump.keys import Key
+from alignment.dump.keys import STATE_KINDS, Key
 from alignment.result import Row
 
 _FAINT = 1e-3  # of a difference; an earlier one that is smaller still cannot have made it
@@ -41,6 +41,8 @@ class Upstream:
         before = self._place[source] < self._place[key]
         if source.kind == "weight":
             return key.phase != "forward" or self._has_run(source.name, key)
+        if source.kind in STATE_KINDS:
+            return key.kind == "updated"
         if source.kind in _ACTIVATIONS:
             return before or key.phase != "forward"
         if source.kind in _ACTIVATION_GRADIENTS:

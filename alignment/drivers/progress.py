@@ -13,6 +13,6 @@ Ready = Callable[[Any], None]  # to call on each model once its weights are load
 
 def steps(job: Job) -> Iterator[int]:
     """The step numbers. Tells the harness that the run is alive."""
-    for step in range(1, job.recipe.steps + 1):
+    for step in range(job.first_step, (job.last_step or job.recipe.steps) + 1):
         print(f"{PROGRESS}step {step}/{job.recipe.steps}", flush=True)
         yield step

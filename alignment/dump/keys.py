@@ -10,6 +10,11 @@ PHASES: tuple[Phase, ...] = ("load", "forward", "backward", "update")
 PHASE_OF_KIND: dict[str, Phase] = {
     "batch": "load",  # token ids, labels and positions
     "weight": "load",  # a parameter or buffer as the step finds it
+    # Adam's state as the step finds it, which is recorded only where a run was resumed.
+    "first_moment": "load",
+    "second_moment": "load",
+    "master": "load",  # the copy of a weight that the optimizer updates
+    "step_count": "load",
     "input": "forward",
     "output": "forward",
     "scores": "forward",  # what a top-k chose from, along the last axis
@@ -21,7 +26,10 @@ PHASE_OF_KIND: dict[str, Phase] = {
     "optimizer": "update",  # gradient norm, clip factor, learning rate
     "updated": "update",  # a parameter after the step; its master copy where there is one
 }
-PARAMETER_KINDS = ("weight", "grad", "updated")
+MOMENT_KINDS = ("first_moment", "second_moment")
+STEP_COUNT = ("step_count", "optimizer.step_count")  # its kind and name
+STATE_KINDS = (*MOMENT_KINDS, "master", "step_count")
+PARAMETER_KINDS = ("weight", "grad", "updated", *MOMENT_KINDS, "master")
 SUMMARY_KINDS = ("loss", "optimizer")  # scalars, kept at every step whatever the filters say
 
 

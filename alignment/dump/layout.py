@@ -7,10 +7,11 @@ A dump is a directory. Each rank writes its own files, and nothing is gathered.
 - `rankR.index.jsonl`: one record a line, in the order of execution.
 - `classes.rankR.json`: each module's class, file and line, by the framework's name. Earlier dumps lack it.
 - `operations.rankR.npz`: only in a traced run, the operations and their results. It is internal, and may change.
+- `saved/`: only in a run that was resumed, a dump of the weights and the optimizer's state as they were before saving.
 - `manifest.json` (rank 0) and `manifest.rankR.json`: written last and atomically, so a dump that was cut off has none.
 
 Readers refuse an unknown version and ignore unknown fields. In version 1 every record has its own bytes; the tests open
-tests/dump/data/version1. A manifest has:
+tests/dump/data/version1. Version 3 adds the kinds of the optimizer's state, and `saved/`. A manifest has:
 
 - `format`, `version`; `rank`, `world_size`, `stage` (of the pipeline); `run`, which is equal on all ranks of one run.
 - `records`, `index_sha256`: the length of the index and its hash.
@@ -42,8 +43,9 @@ copies, which are compared with each other.
 """
 
 FORMAT = "align-dump"
-VERSION = 2
-READABLE_VERSIONS = (1, 2)
+VERSION = 3
+READABLE_VERSIONS = (1, 2, 3)
+SAVED = "saved"
 
 
 def manifest_name(rank: int) -> str:

@@ -257,6 +257,7 @@ class Dump:
     # Parameter name -> `role` (trained, frozen or buffer), and `paired`, which says how it got that name.
     parameters: dict[str, dict[str, str]] = field(default_factory=dict)
     unpaired: dict[Key, Tensor] = field(default_factory=dict)  # set aside because the other side has no such tap
+    saved: dict[Key, Tensor] = field(default_factory=dict)  # what a resumed run held before saving, by the later key
 
     @property
     def steps(self) -> list[int]:

@@ -89,7 +89,15 @@ def open_dump(path: Path, *, verify: bool = False) -> Dump:
         if summands[key] != 1 or not _in_one_piece(tensor):
             assemble(tensor, summands[key], path)
     ordered = {key: tensors[key] for key in sorted(order, key=order.__getitem__)}
-    return Dump(path, ordered, "dump", info, settings, parameters=parameters)
+    saved = _saved(path, first["run"], verify) if info.get("has_saved_state") else {}
+    return Dump(path, ordered, "dump", info, settings, parameters=parameters, saved=saved)
+
+
+def _saved(directory: Path, run: str, verify: bool) -> dict[Key, Tensor]:
+    path = directory / layout.SAVED
+    if path.is_symlink() or _manifest(path, 0).get("run") != run:
+        raise AlignError(f"{path}: is a link, or comes from another run than the dump around it")
+    return open_dump(path, verify=verify).tensors
 
 
 def check_digests(*tensors: Tensor) -> None:
@@ -139,7 +147,7 @@ def _manifest(directory: Path, rank: int) -> dict[str, Any]:
     if manifest.get("format") != layout.FORMAT:
         raise AlignError(f"{path}: not the manifest of a dump")
     if manifest.get("version") not in layout.READABLE_VERSIONS:
-        known = " and ".join(map(str, layout.READABLE_VERSIONS))
+        known = f"{layout.READABLE_VERSIONS[0]} to {layout.VERSION}"
         raise AlignError(f"{path}: format version {manifest.get('version')}; this release reads {known}")
     if not _is_text(json.dumps(manifest, ensure_ascii=False)):
         raise AlignError(f"{path}: holds an escape that is not a Unicode character")

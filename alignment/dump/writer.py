@@ -151,7 +151,7 @@ class DumpWriter:
             **self._identity,
             "records": self._count,
             "index_sha256": self._index_hash.hexdigest(),
-            "files": [_seal(file.path) for file in self._files],
+            "files": [seal(file.path) for file in self._files],
             "info": info,
             "settings": settings or {},
             "parameters": parameters or {},
@@ -232,7 +232,7 @@ def _stored(raw: np.ndarray, label: Label) -> np.ndarray:
     return np.asarray(raw, storage, order="C")
 
 
-def _seal(path: Path) -> dict[str, Any]:
+def seal(path: Path) -> dict[str, Any]:
     """What a reader needs to see that nothing has touched the file since."""
     stat = path.stat()
     with contextlib.suppress(OSError):  # backdated, so that even a write in the same tick of the clock shows

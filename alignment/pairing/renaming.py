@@ -91,9 +91,16 @@ class _Renaming:
         self._pairs = {("weight", name): (_names(each.sites), each.how) for name, each in placed.items()}
 
     def result(self) -> Renamed:
-        dump, name, mover = self._dump, self._pairer.name, Mover()
+        dump = self._dump
+        tensors, saved = self._moved(dump.tensors), self._moved(dump.saved)
+        settings = {self._pairer.name(module): values for module, values in dump.settings.items()}
+        renamed = replace(dump, tensors=tensors, saved=saved, settings=settings, parameters=self._table())
+        return Renamed(renamed, self._pairs)
+
+    def _moved(self, given: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+        name, mover = self._pairer.name, Mover()
         members: dict[Key, list[Member]] = collections.defaultdict(list)
-        for key, tensor in dump.tensors.items():
+        for key, tensor in given.items():
             for site in self._sites(key, tensor):
                 members[key._replace(name=site.name)].append((tensor, site.layout))
         tensors = {}
@@ -109,8 +116,7 @@ class _Renaming:
         for key, tensor in tensors.items():
             if tensor.owner and name(tensor.owner) != tensor.owner:
                 tensors[key] = replace(tensor, owner=name(tensor.owner))
-        settings = {name(module): values for module, values in dump.settings.items()}
-        return Renamed(replace(dump, tensors=tensors, settings=settings, parameters=self._table()), self._pairs)
+        return tensors
 
     def _sites(self, key: Key, tensor: Tensor) -> list[Site]:
         if key.kind in PARAMETER_KINDS and key.name in self._placed:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from alignment.dump.keys import Key
+from alignment.dump.keys import STATE_KINDS, Key
 from alignment.dump.model import Dump, LeftOut, Tensor
 from alignment.errors import AlignError
 from alignment.pairing.moved import Mover
@@ -15,12 +15,33 @@ from alignment.pairing.sites import PLAIN
 
 def line_up(a: Dump, b: Dump) -> tuple[Dump, Dump]:
     """Steps then count from the first step of the run that began earlier."""
-    gap = _steps_before(b) - _steps_before(a)
-    if not gap:
-        return a, b
-    early, late = (a, b) if gap > 0 else (b, a)
-    pair = _from_step(early, late, abs(gap) + 1), _shifted(late, early, abs(gap))
-    return pair if gap > 0 else (pair[1], pair[0])
+    if gap := _steps_before(b) - _steps_before(a):
+        early, late = (a, b) if gap > 0 else (b, a)
+        pair = _from_step(early, late, abs(gap) + 1), _shifted(late, early, abs(gap))
+        a, b = pair if gap > 0 else (pair[1], pair[0])
+    return _with_shared_state(a, b), _with_shared_state(b, a)
+
+
+def _with_shared_state(dump: Dump, other: Dump) -> Dump:
+    """Without the optimizer's state at the steps where there is nothing to hold it against."""
+    ours, theirs = ({key.step for key in each.tensors if key.kind in STATE_KINDS} for each in (dump, other))
+    if not (alone := ours - theirs - {key.step for key in dump.saved}):
+        return dump
+    aside = {
+        key: tensor
+        for key, tensor in dump.tensors.items()
+        if key.step in alone and key not in other.tensors
+        if key.kind in STATE_KINDS
+        or (key.kind == "weight" and Key(key.step - 1, None, "updated", key.name) in dump.tensors)
+    }
+    side, step = side_name(dump, other), min(alone)
+    advice = f"to compare it, capture {side_name(other, dump)} with --optimizer-state {step}"
+    left_out = [
+        LeftOut(f"the optimizer's state of {side} at step {step}; {advice}", False),
+        *spoilt(aside.values(), side),
+    ]
+    kept = {key: tensor for key, tensor in dump.tensors.items() if key not in aside}
+    return replace(dump, tensors=kept, left_out=[*dump.left_out, *left_out])
 
 
 def _steps_before(dump: Dump) -> int:
@@ -37,7 +58,8 @@ def _shifted(late: Dump, early: Dump, gap: int) -> Dump:
         f"{side_name(late, early)} was resumed after step {_steps_before(late)}, so its first step was compared with "
         f"step {gap + 1} of {side_name(early, late)}"
     )
-    return noted(replace(late, tensors=tensors, info=late.info | {"resumed_after": _steps_before(early)}), note)
+    info = late.info | {"resumed_after": _steps_before(early), "resumed_at": gap + 1}
+    return noted(replace(late, tensors=tensors, info=info), note)
 
 
 def _from_step(early: Dump, late: Dump, first: int) -> Dump:

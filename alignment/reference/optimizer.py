@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
 
 import paddle
 
@@ -46,7 +47,7 @@ class _Clipping:
 
 
 class AdamW(paddle.optimizer.Optimizer):
-    """It reads each parameter's `main_grad`, and keeps its settings and masters where Paddle's own does too."""
+    """It reads each parameter's `main_grad`, and keeps its settings and its state where Paddle's own does too."""
 
     _beta1, _beta2 = property(attrgetter("adam_beta1")), property(attrgetter("adam_beta2"))
     _epsilon, _weight_decay = property(attrgetter("adam_eps")), property(attrgetter("weight_decay"))
@@ -61,7 +62,25 @@ class AdamW(paddle.optimizer.Optimizer):
         masters = [parameter.detach().astype("float32") for parameter in parameters]
         self.states = [State(master, paddle.zeros_like(master), paddle.zeros_like(master)) for master in masters]
         self._master_weights = {each.name: master for each, master in zip(parameters, masters, strict=True)}
+        for each, state in zip(parameters, self.states, strict=True):
+            self._accumulators["moment1"][each.name] = state.mean
+            self._accumulators["moment2"][each.name] = state.variance
         self._grad_clip = _Clipping(self, norm)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A wide weight is its own master, and is saved with the model."""
+        saved: dict[str, Any] = {"steps": self.steps}
+        for each, state in zip(self.parameters, self.states, strict=True):
+            saved |= {f"{each.name}_moment1": state.mean, f"{each.name}_moment2": state.variance}
+            if state.master.dtype != each.dtype:
+                saved[f"{each.name}_master"] = state.master
+        return saved
+
+    def set_state_dict(self, saved: dict[str, Any]) -> None:
+        for name, own in self.state_dict().items():
+            if name != "steps":
+                own.copy_(saved[name], True)
+        self.steps = saved["steps"]
 
     def clip_factor(self, norm: float) -> float:
         return min(self.clip_grad / (norm + 1e-6), 1.0) if self.clip_grad else 1.0

@@ -34,6 +34,7 @@ from alignment.run.completeness import require_checkpoint_used, require_complete
 from alignment.run.jobs import job_of
 from alignment.run.paired import Paired
 from alignment.run.progress import Progress
+from alignment.run.resuming import parts_of, with_resume
 from alignment.spec.drawn import Drawn
 from alignment.spec.job import Job, Parallel
 
@@ -71,7 +72,7 @@ class Runner:
         self.plan, self.directory, self.progress, self._fresh = plan, directory, progress, fresh
         self.prepared = self._prepare_sides(choices)
         for name, side in self.prepared.items():
-            if side.framework and (fresh or not reuse.ran_before(self._job(Request(name)), side)):
+            if side.framework and (fresh or not reuse.ran_before(with_resume(self._job(Request(name))), side)):
                 start_importing(side)
                 if plan.case.prove_determinism and not plan.loaded.overrides:  # it will probably get as far as that
                     start_importing(side, second=True)
@@ -175,7 +176,7 @@ class Runner:
     def _run(self, request: Request, cancel: threading.Event) -> Dump:
         if cancel.is_set():
             raise AlignError("cancelled")
-        job, side = self._job(request), self.prepared[request.side]
+        job, side = with_resume(self._job(request)), self.prepared[request.side]
         folder = Path(job.out).parent
         if Path(job.out).exists():
             raise AlignError(f"{job.out}: already exists, and is not from a run; choose another --out")
@@ -190,7 +191,7 @@ class Runner:
         return dump
 
     def _train(self, request: Request, job: Job, cancel: threading.Event) -> Dump:
-        side, folder = self.prepared[request.side], Path(job.out).parent
+        side = self.prepared[request.side]
         reusable = not request.fresh and reuse.reusable(job, side)
         key = reuse.reuse_key(job, side, self._inputs_digest(job)) if reusable else None
         started = time.time_ns()
@@ -198,10 +199,11 @@ class Runner:
             self.reused[request.folder] = source
         else:
             with self._turn(request) as on_progress:
-                run_worker(
-                    side, folder / JOB_FILE, folder / "logs", timeout=self.plan.case.timeout,
-                    on_progress=on_progress, cancel=cancel, second_start=request.fresh,
-                )  # fmt: skip
+                for folder in parts_of(job):
+                    run_worker(
+                        side, folder / JOB_FILE, folder / "logs", timeout=self.plan.case.timeout,
+                        on_progress=on_progress, cancel=cancel, second_start=request.fresh,
+                    )  # fmt: skip
         dump = open_dump(Path(job.out))
         if key and request.folder not in self.reused:
             reuse.remember(key, job, started)

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from alignment.dump.keys import SUMMARY_KINDS
+from alignment.dump.keys import STEP_COUNT, SUMMARY_KINDS
 
 VARIABLE = "ALIGN_CAPTURE"
 FAILURE_SUFFIX = ".failure"
@@ -21,6 +21,7 @@ class Selection:
     steps: tuple[int, ...] | None = None  # None: every step
     include: tuple[str, ...] = ("*",)
     exclude: tuple[str, ...] = ()
+    state_steps: tuple[int, ...] = ()  # those at whose start the weights and the optimizer's state are kept
 
     def has_step(self, step: int) -> bool:
         return self.steps is None or step in self.steps
@@ -33,9 +34,9 @@ class Selection:
             return True
         if not self.has_step(step):
             return False
-        if kind == "weight" and step > 1 and self.has_step(step - 1):
+        if kind == "weight" and step > 1 and self.has_step(step - 1) and step not in self.state_steps:
             return False  # the step before has recorded it as `updated`
-        return kind == "batch" or (kind, name) == ("output_grad", "loss") or self.has_name(name)
+        return kind == "batch" or (kind, name) in (("output_grad", "loss"), STEP_COUNT) or self.has_name(name)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,8 @@ class CaptureOptions(Selection):
     run: str = ""  # ties the ranks of one dump together
     side: str = ""
     last_step: int | None = None  # nothing is recorded after it. Losses are kept at every step up to it
+    first_step: int = 1  # above 1 in the process that resumes a case's run
+    handover: str = ""  # the folder in which that run's first process leaves its checkpoint for the second
     ranks: tuple[int, ...] | None = None  # None: all
     digests_only: bool = False
     sketch: bool = False
@@ -65,6 +68,16 @@ class CaptureOptions(Selection):
     def pending(self) -> Path:
         """Where ranks leave their manifests, or why they have none. Only the command's caller completes the dump."""
         return Path(self.out, "pending")
+
+    @property
+    def save_to(self) -> Path | None:
+        """Where a driver saves after its last step."""
+        return Path(self.handover) if self.handover and self.first_step == 1 else None
+
+    @property
+    def load_from(self) -> Path | None:
+        """What a driver loads before its first step."""
+        return Path(self.handover) if self.first_step > 1 else None
 
     def to_json(self) -> str:
         return json.dumps({field.name: getattr(self, field.name) for field in dataclasses.fields(CaptureOptions)})

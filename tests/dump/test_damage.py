@@ -200,6 +200,6 @@ def test_a_path_that_is_not_utf8_still_gives_a_result(tmp_path, write_dump, cli)
 
 
 def test_a_later_format_version_is_named(dump, reseal):
-    reseal(dump, version=3)
-    with pytest.raises(AlignError, match="format version 3; this release reads 1 and 2"):
+    reseal(dump, version=4)
+    with pytest.raises(AlignError, match="format version 4; this release reads 1 to 3"):
         open_dump(dump)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,18 @@ import torch
 
 from alignment.capture.adapter import Adapter
 from alignment.capture.frameworks.torch_lift import round_first_weights
+from alignment.capture.slices import like, local
 from alignment.capture.stack import Stack
 
 _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO", "NVIDIA_TF32_OVERRIDE", "TORCH_COMPILE_DISABLE")
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def _moments(master: Any, state: dict[str, Any]) -> tuple[Any, Any]:
+    if (own := local(master)) is None:
+        return master, master
+    first, second = (like(master, state[name] if state else torch.zeros_like(own)) for name in _MOMENTS)
+    return first, second
 
 
 class TorchStack(Stack):
@@ -77,6 +86,24 @@ class TorchStack(Stack):
     def steps_taken(self, optimizer: Any) -> int:
         holders = [*optimizer.state.values(), *optimizer.param_groups]
         return max((int(each["step"]) for each in holders if isinstance(each, dict) and "step" in each), default=0)
+
+    def moments(self, tensors: Sequence[Any], optimizer: Any) -> Iterable[tuple[Any, Any]] | None:
+        """Megatron chains optimizers, and wraps torch's in each. Adam starts from zeros where it has no state."""
+        parts = (getattr(each, "optimizer", each) for each in getattr(optimizer, "chained_optimizers", [optimizer]))
+        states = {
+            id(tensor): part.state.get(tensor) or {}
+            for part in filter(None, parts)
+            for group in part.param_groups
+            for tensor in (group["params"] if "betas" in group else ())
+        }
+        masters = [self.master(tensor, optimizer) for tensor in tensors]
+        found = [
+            {} if local(master) is None else states.get(id(local(master)), states.get(id(tensor)))
+            for tensor, master in zip(tensors, masters, strict=True)
+        ]
+        if any(state is None or (state and not state.keys() >= set(_MOMENTS)) for state in found):
+            return None
+        return (_moments(master, state or {}) for master, state in zip(masters, found, strict=True))
 
     def optimized(self, optimizer: Any) -> Iterable[Any]:
         return (tensor for group in optimizer.param_groups for tensor in group["params"])

@@ -27,6 +27,7 @@ class Cause:
     side: str | None = None  # set only where the tensors themselves show who is at fault
     # The same about one side, for when it turns out to be at fault. "X on A, Y on B" needs none.
     by_side: Mapping[str, str] = field(default_factory=dict)
+    sides: tuple[str, ...] = ()  # in place of `side`, where each side was held against itself
 
     def plus(self, remark: str) -> Cause:
         by_side = {side: text + remark for side, text in self.by_side.items()}

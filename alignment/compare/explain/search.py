@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from alignment.compare.explain import choices, confined, form, pattern, ranks, scaling
+from alignment.compare.explain import choices, confined, form, pattern, ranks, resume, scaling
 from alignment.compare.explain.boxes import WINDOW, common_shape
 from alignment.compare.explain.evidence import Cause, Evidence
 from alignment.compare.explain.pair import Pair
 from alignment.compare.explain.registry import Group, hypotheses
+from alignment.compare.resumed import RESUME
 from alignment.dump.model import Shape, Slab, Tensor, slabs
 
 BY_PROBLEM: dict[str, Callable[[Evidence, Tensor, Tensor], Cause]] = {
@@ -26,6 +27,8 @@ BY_PROBLEM: dict[str, Callable[[Evidence, Tensor, Tensor], Cause]] = {
 
 def explain(evidence: Evidence) -> Cause:
     row = evidence.rows[0]
+    if row.problem == RESUME:
+        return resume.explain_resume(evidence)
     a, b = (dump.tensors.get(row.key) for dump in (evidence.reference, evidence.other))
     if a is None or b is None:
         return form.absent(evidence)
