@@ -176,10 +176,16 @@ def _side_model(side: Side, name: str, source: ModelSource | None, where: Path) 
 
 
 def _optimizer_problems(side: SidePlan) -> Iterator[str]:
+    parallel, only_sharded = side.parallel, Parallel(dp=side.parallel.dp, sharded_optimizer=True)
     if side.side.optimizer and BACKENDS[side.backend].framework != "paddle":
         yield f"backend {side.backend} has its own optimizer; the key `optimizer` is for paddle and paddleformers"
-    elif side.side.optimizer == "paddle" and side.parallel.world_size > 1:
-        yield f"`optimizer: paddle` runs on one rank, and this layout has {side.parallel.world_size}"
+    elif side.side.optimizer == "paddle" and parallel.world_size > 1 and parallel != only_sharded:
+        yield (
+            f"`optimizer: paddle` runs on one rank, and this layout has {parallel.world_size}; "
+            "it also runs with `dp` and `sharded_optimizer` alone"
+        )
+    if parallel.sharded_optimizer and parallel.dp == 1 and side.backend != "megatron":  # its own runs on one rank too
+        yield "sharded_optimizer needs ranks to shard over; set `dp` to 2 or more"
 
 
 def _backend_problems(side: SidePlan, model: ModelConfig, case: Case) -> Iterator[str]:

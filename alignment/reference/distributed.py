@@ -28,7 +28,8 @@ def join(parallel: Parallel, device: str) -> Mesh:
     if device == "cpu":
         one_gloo_communicator()
     strategy = fleet.DistributedStrategy()
-    degrees = {"dp_degree": parallel.dp, "mp_degree": parallel.tp, "pp_degree": parallel.pp}
+    data = "sharding_degree" if parallel.sharded_optimizer else "dp_degree"
+    degrees = {"dp_degree": 1, data: parallel.dp, "mp_degree": parallel.tp, "pp_degree": parallel.pp}
     strategy.hybrid_configs = degrees | {"order": ["pp", "dp", "sharding", "sep", "cp", "mp"]}
     fleet.init(is_collective=True, strategy=strategy)
     hybrid, stage = fleet.get_hybrid_communicate_group(), world // parallel.pp
@@ -37,7 +38,9 @@ def join(parallel: Parallel, device: str) -> Mesh:
     mesh = Mesh(
         world=Ranks(dist.get_rank(), world),
         tp=_ranks(hybrid.get_model_parallel_group()),
-        dp=_ranks(hybrid.get_data_parallel_group()),
+        dp=_ranks(
+            hybrid.get_sharding_parallel_group() if parallel.sharded_optimizer else hybrid.get_data_parallel_group()
+        ),
         ep=_own_group(range(first, first + parallel.ep) for first in range(0, world, parallel.ep)),
         expert_copies=_own_group(
             range(start + first, start + stage, parallel.ep)

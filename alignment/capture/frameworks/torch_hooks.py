@@ -16,9 +16,11 @@ from torch.optim import optimizer as optimizers
 from alignment.capture import current, follower
 from alignment.capture.frameworks.torch_adapter import TorchAdapter, dtype_name
 from alignment.capture.frameworks.torch_lift import lift
+from alignment.capture.frameworks.torch_sharding import is_dtensor, refuse_closed_wrappers, whole
 from alignment.capture.frameworks.torch_stack import TorchStack
 from alignment.capture.frameworks.wrappers import without_adapters
 from alignment.capture.imports import after_import, before_import
+from alignment.capture.session import Session
 from alignment.capture.stack import Stack
 from alignment.capture.stacks import stack_for
 from alignment.patches.megatron import accuracy, dtype_checks, float32, no_te, optimizer_types, stack
@@ -66,6 +68,7 @@ def _prepare_megatron(options: CaptureOptions) -> None:
 def stack_of(root: torch.nn.Module, options: CaptureOptions) -> Stack:
     """Data-parallel, half-precision and compiling wrappers are no part of a model."""
     follow_torch()
+    refuse_closed_wrappers(root)
     replicas = None
     while (names := [name for name, _ in root.named_children()]) in (["module"], ["_orig_mod"]):
         if next(root.parameters(recurse=False), None) is not None:
@@ -108,11 +111,17 @@ def _clip(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if "max_norm" in given:
         session.update.clip_limit = float(given["max_norm"]) if math.isfinite(given["max_norm"]) else 0.0
     if "total_norm" in given:
-        session.update.norm(float(given["total_norm"]), dtype_name(given["total_norm"]))
+        _record_norm(session, given["total_norm"])
     norm = original(*args, **kwargs)
     if isinstance(norm, torch.Tensor):
-        session.update.norm(float(norm), dtype_name(norm))
+        _record_norm(session, norm)
     return norm
+
+
+def _record_norm(session: Session, norm: torch.Tensor) -> None:
+    """A DTensor may still be each rank's part of the norm, and only all ranks together can add those up."""
+    if not is_dtensor(norm) or session.options.ranks is None:
+        session.update.norm(float(whole(norm)), dtype_name(norm))
 
 
 def _cross_entropy(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:

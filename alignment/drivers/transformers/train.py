@@ -12,6 +12,7 @@ from alignment.drivers.anchors import print_anchors
 from alignment.drivers.aux_loss import AuxiliaryLoss
 from alignment.drivers.failures import done_by
 from alignment.drivers.progress import Ready, steps
+from alignment.drivers.transformers import ranks
 from alignment.errors import AlignError
 from alignment.patches.torch_topk import replace_topk, stable_topk
 from alignment.spec.job import IGNORED_LABEL, Batch, Job, Recipe
@@ -26,20 +27,27 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
     if job.options:
         raise AlignError(f"sides.{job.side}.options: the transformers backend takes none; found {min(job.options)}")
     torch_runtime.configure(job)
+    with ranks.joined(job) as rank:
+        _run(job, ready, rank)
+    return {}
+
+
+def _run(job: Job, ready: Ready, rank: int) -> None:
     model = _load(job)
     aux_loss = AuxiliaryLoss(model, job.recipe.aux_loss_weight)
     ready(model)
     for name, module in model.named_modules() if job.use_accuracy_compatible else ():
         if name.endswith((".gate", ".router", ".indexer")):
             replace_topk(module, "forward", stable_topk)
+    wrapped, dp = ranks.spread(model, job), job.parallel.dp
     optimizer = _Optimizer(model, job.recipe)
     for step in steps(job):
         batches = job.step_batches(step, job.recipe.pad_multiple or 1)
-        for batch in batches:
-            _summed_loss(model, batch, aux_loss).backward()
+        for batch in batches[rank::dp]:
+            _summed_loss(wrapped, batch, aux_loss, rank).backward()
             optimizer.accumulate()
-        optimizer.step(sum(int((batch.labels != IGNORED_LABEL).sum()) for batch in batches), job.recipe.lr_at(step))
-    return {}
+        labels = sum(int((batch.labels != IGNORED_LABEL).sum()) for batch in batches)
+        optimizer.step(max(labels, 1) / dp, job.recipe.lr_at(step))
 
 
 def _load(job: Job) -> torch.nn.Module:
@@ -59,14 +67,15 @@ def _load(job: Job) -> torch.nn.Module:
     return model.to(job.device).train()
 
 
-def _summed_loss(model: torch.nn.Module, batch: Batch, aux_loss: AuxiliaryLoss) -> torch.Tensor:
-    ids, labels, positions, aux_loss.real = (torch.from_numpy(array).to(model.device) for array in batch)
+def _summed_loss(model: torch.nn.Module, batch: Batch, aux_loss: AuxiliaryLoss, rank: int) -> torch.Tensor:
+    device = next(model.parameters()).device
+    ids, labels, positions, aux_loss.real = (torch.from_numpy(array).to(device) for array in batch)
     result = model(input_ids=ids, position_ids=positions, use_cache=False)
     logits = result.logits.float()
     per_token = torch.nn.functional.cross_entropy(
         logits.flatten(0, 1), labels.flatten(), ignore_index=IGNORED_LABEL, reduction="none"
     ).view_as(labels)
-    print_anchors(0, per_token.detach().cpu().numpy(), batch.labels)
+    print_anchors(rank, per_token.detach().cpu().numpy(), batch.labels)
     counted = labels != IGNORED_LABEL
     return aux_loss.added_to((per_token * counted).sum(), int(counted.sum()), result)
 
@@ -94,9 +103,10 @@ class _Optimizer:
                 each.main_grad += each.grad
                 each.grad = None
 
-    def step(self, labels: int, lr: float) -> None:
+    def step(self, labels: float, lr: float) -> None:
+        """`labels` is the step's number of them, for each rank."""
         for each in self._parameters:
-            each.main_grad /= max(labels, 1)
+            each.main_grad /= labels
         torch.nn.utils.clip_grad_norm_(self._masters, self._limit)
         for group in self._adam.param_groups:
             group["lr"] = lr
