@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from alignment.capture.adapter import Adapter
 from alignment.capture.frameworks import paddle_pipeline
+from alignment.capture.frameworks.paddle_moments import moments_of
 from alignment.capture.frameworks.paddle_sharding import Shards
 from alignment.capture.stack import Stack
 from alignment.capture.stages import Stages
@@ -167,6 +168,8 @@ class PaddleStack(Stack):
     def steps_taken(self, optimizer: Any) -> int:
         """Adam keeps no count, but a power of each beta. Once that has run down to nothing, the schedule tells."""
         inner = innermost(optimizer)
+        if isinstance(steps := vars(inner).get("steps"), int):  # the reference optimizer does
+            return steps
         loaded = [each for name, each in inner._accumulators_holder.items() if "beta2_pow_acc" in name]
         powers = loaded or list(inner._accumulators.get("beta2_pow_acc", {}).values())
         if not powers or not isinstance(inner._beta2, float) or not 0 < inner._beta2 < 1:
@@ -174,6 +177,14 @@ class PaddleStack(Stack):
         if (power := float(np.asarray(powers[0]).reshape(-1)[0])) > 1e-30:
             return round(math.log(power, inner._beta2)) - 1
         return getattr(inner._learning_rate, "last_epoch", 0)
+
+    def moments(self, tensors: Sequence[Any], optimizer: Any) -> Iterable[tuple[Any, Any]] | None:
+        inner = innermost(optimizer)
+        if not (isinstance(inner, paddle.optimizer.Adam | paddle.optimizer.AdamW) or "moment2" in inner._accumulators):
+            return None
+        if self._shards:
+            return None
+        return moments_of(inner, tensors, [self.master(tensor, optimizer) for tensor in tensors])
 
     def optimized(self, optimizer: Any) -> Iterable[Any]:
         for each in self._shards.parameters.values() or innermost(optimizer)._parameter_list or ():

@@ -21,6 +21,7 @@ from alignment.drivers.anchors import print_anchors
 from alignment.drivers.failures import done_by
 from alignment.drivers.megatron.arguments import field_names, swift_arguments
 from alignment.drivers.megatron.balance import RouterPadding
+from alignment.drivers.megatron.checkpoints import resuming
 from alignment.drivers.megatron.trace import Trace
 from alignment.drivers.megatron.weights import load_weights
 from alignment.drivers.progress import Ready, steps
@@ -42,7 +43,9 @@ def run(job: Job, ready: Ready) -> None:
     for chunk in chunks:
         ready(chunk)
         no_te.audit(chunk)
-    _Trainer(job, args, chunks).train()
+    trainer = _Trainer(job, args, chunks)
+    with resuming(job, args, trainer.wrapped, trainer.optimizer, trainer.scheduler):
+        trainer.train()
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 

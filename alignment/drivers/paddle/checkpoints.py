@@ -1,0 +1,28 @@
+"""Saving and resuming on Paddle: each rank's own state dicts, through `paddle.save`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import paddle
+
+from alignment.drivers.failures import done_by
+from alignment.spec.job import Job
+
+
+@contextlib.contextmanager
+def resuming(job: Job, model: paddle.nn.Layer, optimizer: Any) -> Iterator[None]:
+    """Around the steps."""
+    rank = paddle.distributed.get_rank()
+    files = {f"rank{rank}.pdparams": model, f"rank{rank}.pdopt": optimizer}
+    if folder := job.load_from:
+        with done_by("Paddle", "load the checkpoint that it saved"):
+            for name, holder in files.items():
+                holder.set_state_dict(paddle.load(str(folder / name)))
+    yield
+    if folder := job.save_to:
+        with done_by("Paddle", "save a checkpoint"):
+            for name, holder in files.items():
+                paddle.save(holder.state_dict(), str(folder / name))
