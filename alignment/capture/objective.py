@@ -124,7 +124,8 @@ class Objective:
                 self.reweighed |= bool(self._factors) and math.isclose(factor, 1)
                 return None
             # Earlier stages never see the loss. Unless they can be told its scale, no stage rescales.
-            if self._stack.stage and not self._stack.tell_earlier_stages(recorder.step, micro, scale * factor):
+            is_pipeline = self._stack.stage or self._stack.stage_count > 1
+            if is_pipeline and not self._stack.tell_earlier_stages(recorder.step, micro, scale * factor):
                 if scale != 1:
                     self._session.note("activation gradients keep the trainer's own scale, since it is a pipeline")
                 return None
@@ -158,7 +159,8 @@ class Objective:
                 self.term(name, value)
 
     def backpropagated(self, tensor: Any, gradient: Any = None) -> None:
-        if math.prod(tensor.shape) == 1:
+        is_passed_back = gradient is not None and self._stack.stage_count > 1  # the last stage has counted it
+        if math.prod(tensor.shape) == 1 and not is_passed_back:
             seen, values = self._current(), self._recorder.values
             seen.root += float(values(tensor).item()) * (1.0 if gradient is None else float(values(gradient).item()))
             seen.roots, self._root_dtype = 1, self._recorder.adapter.dtype(tensor)

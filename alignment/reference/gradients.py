@@ -12,22 +12,24 @@ from alignment.reference.mesh import Mesh, Ranks
 class Gradients:
     def __init__(self, parameters: Sequence[paddle.Tensor], mesh: Mesh) -> None:
         self.parameters, self.mesh = parameters, mesh
-        self._sums: dict[int, paddle.Tensor] = {}
 
     def accumulate(self) -> None:
-        """After each microbatch. Paddle itself accumulates in the parameter's dtype, which only a wide one can bear."""
-        for number, parameter in enumerate(self.parameters):
+        """After each microbatch. Paddle itself accumulates in the parameter's dtype, which only a wide one can bear.
+
+        The sum is kept as `main_grad`, where the pipeline engine looks for the gradient of a shared weight.
+        """
+        for parameter in self.parameters:
             if parameter.element_size() < 4 and parameter.grad is not None:
                 grad = parameter.grad.astype("float32")
-                self._sums[number] = self._sums[number] + grad if number in self._sums else grad
+                parameter.main_grad = parameter.main_grad + grad if hasattr(parameter, "main_grad") else grad
                 parameter.clear_gradient(set_to_zero=False)
 
     @paddle.no_grad()
     def finish(self, labels: int) -> list[paddle.Tensor]:
         """The gradients of the mean loss, with zeros where there was none. The next step starts afresh."""
         grads = []
-        for number, parameter in enumerate(self.parameters):
-            grad = self._sums.pop(number, parameter.grad)
+        for parameter in self.parameters:
+            grad = vars(parameter).pop("main_grad", parameter.grad)
             grad = paddle.zeros_like(parameter, "float32") if grad is None else grad.astype("float32")
             for ranks in self.partners(parameter):
                 grad = ranks.sum(grad)
@@ -48,6 +50,8 @@ class Gradients:
 
     def _counts(self, parameter: paddle.Tensor) -> bool:
         """Whether this rank holds the first copy."""
+        if not getattr(parameter, "is_firstly_shared", True):
+            return False
         if getattr(parameter, "is_expert", False):
             return self.mesh.expert_copies.rank == 0
         return self.mesh.dp.rank == 0 and (parameter.is_distributed or self.mesh.tp.rank == 0)

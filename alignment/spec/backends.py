@@ -56,7 +56,7 @@ BACKENDS = {
     ),
     "transformers": Backend("torch", _TRANSFORMERS, extra_losses=False, features=("aux_loss_weight",)),
     "paddle": Backend(
-        "paddle", _PADDLE, ("tp", "sp", "ep", "dp"), features=_BALANCING, own_code=("model", "optimizer")
+        "paddle", _PADDLE, ("tp", "sp", "ep", "pp", "dp"), features=_BALANCING, own_code=("model", "optimizer")
     ),
     "paddleformers": Backend(
         "paddle",

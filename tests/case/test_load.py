@@ -63,7 +63,7 @@ def test_bundled_cases_keep_their_naming_rule(path):
         ("sides.torch.parallel={pp: 2, vpp: 2, dp: 2}", "must be a multiple of pp x dp"),
         ("sides.torch.parallel.vpp=2", "vpp=2 needs a pipeline"),
         ("sides.torch.parallel.ep=4", r"microbatches \(2\) cannot be divided over dp=4"),
-        ("sides.paddle.parallel.pp=2", "backend paddle does not support pp"),
+        ("sides.paddle.parallel={pp: 2, vpp: 2}", "backend paddle does not support vpp"),
     ],
 )
 def test_a_bad_case_is_refused_with_its_cause(override, message):

@@ -13,7 +13,8 @@ from alignment.capture.taps import Taps
 from alignment.pairing.sites import BATCH_FIRST, Site, Split
 from alignment.reference.model import attention
 from alignment.reference.model.balance import AuxiliaryLoss
-from alignment.reference.model.losses import LanguageLoss, Losses, TokenLoss
+from alignment.reference.model.losses import LanguageLoss, Losses, TokenLoss, Unfinished
+from alignment.reference.pipeline import Pipeline
 from alignment.spec.job import IGNORED_LABEL
 from alignment.spec.model import mtp_loss_name
 
@@ -25,8 +26,8 @@ class ReferenceStack(FleetNamed):
     backpropagates_sums = takes_shifted_labels = dense_routing = True
 
     def __init__(self, root: Any, model: Any, adapter: Adapter) -> None:
-        super().__init__(root, model, adapter)
-        mesh = model.model.embedding.mesh
+        super().__init__(root, model.own_part if isinstance(model, Pipeline) else model, adapter)
+        mesh = self.model.mesh
         self.data_rank, self.data_size = mesh.dp.rank, mesh.dp.size
         self.tensor_rank, self.tensor_size, self.sequence_parallel = mesh.tp.rank, mesh.tp.size, mesh.sequence_parallel
 
@@ -36,7 +37,7 @@ class ReferenceStack(FleetNamed):
 
     def sharded_side(self, module: Any) -> str | None:
         share, decoder = self.shard("", getattr(module, "weight", None)), self.model.model
-        if share is None or module is decoder.embedding.embed_tokens:
+        if share is None or module is getattr(decoder.embedding, "embed_tokens", None):
             return None
         return "output" if share.axis == 1 or module is decoder.lm_head else "input"
 
@@ -44,7 +45,7 @@ class ReferenceStack(FleetNamed):
         """Each MTP layer calls the embedding and the head again, after the decoder."""
         layers = [f"model.layers.{self.model.model.depth + depth}" for depth in range(self.model.mtp_depth)]
         if name == "model.embed_tokens":
-            return [(f"{each}.embed_tokens", None) for each in ("model", *layers)]
+            return [(f"{each}.embed_tokens", None) for each in ["model"] * (self.stage == 0) + layers]
         heads = [(f"{layer}.shared_head.head", mtp_loss_name(depth)) for depth, layer in enumerate(layers)]
         return [*super().calls(name), *heads * (name == "lm_head")]
 
@@ -81,8 +82,9 @@ def _on_auxiliary(session: Session, value: Any) -> None:
     session.objective.auxiliary(value)
 
 
-def _on_losses(session: Session, losses: Losses) -> None:
-    session.objective.report(losses.main.total)
+def _on_losses(session: Session, losses: Losses | Unfinished) -> None:
+    if not isinstance(losses, Unfinished):
+        session.objective.report(losses.main.total)
 
 
 def _follow_loss(session: Session, name: str, loss: LanguageLoss) -> None:

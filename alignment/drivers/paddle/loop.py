@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import paddle
 
@@ -11,9 +12,10 @@ from alignment.drivers.progress import steps
 from alignment.errors import AlignError
 from alignment.reference.gradients import Gradients
 from alignment.reference.mesh import Mesh
-from alignment.reference.model.losses import Losses
+from alignment.reference.model.losses import Losses, TokenLoss
 from alignment.reference.model.mlp import update_router_biases
 from alignment.reference.optimizer import AdamW, is_decayed
+from alignment.reference.pipeline import Schedule
 from alignment.spec.job import Job
 
 # (input_ids, labels, position_ids, and attention_mask if the recipe `balances`) -> a microbatch's losses
@@ -29,15 +31,16 @@ def run(job: Job, mesh: Mesh, model: paddle.nn.Layer, forward: Forward) -> None:
         _paddles_own(parameters, job) if job.optimizer == "paddle" else AdamW(parameters, recipe, gradients.norm)
     )
     multiple = recipe.pad_multiple or (2 * job.parallel.tp if job.parallel.sp else 1)
+    schedule: Callable[..., Iterable[TokenLoss]] = partial(_in_turn, forward, gradients)
+    if mesh.pp.size > 1:
+        schedule = Schedule(model, recipe.microbatches // mesh.dp.size, gradients.accumulate)
     for step in steps(job):
-        counted = 0
-        for batch in job.step_batches(step, multiple)[mesh.dp.rank :: mesh.dp.size]:
-            objective, main = forward(*map(paddle.to_tensor, batch if recipe.balances else batch[:3]))
+        counted, batches = 0, job.step_batches(step, multiple)[mesh.dp.rank :: mesh.dp.size]
+        inputs = [list(map(paddle.to_tensor, batch if recipe.balances else batch[:3])) for batch in batches]
+        for main, batch in zip(schedule(inputs), batches, strict=False):
             print_anchors(mesh.world.rank, main.per_token.numpy(), batch.labels)
-            objective.backward()
-            gradients.accumulate()
             counted += main.labels
-        grads = gradients.finish(mesh.dp.sum(paddle.to_tensor(counted)).item())
+        grads = gradients.finish(mesh.pp.sum(mesh.dp.sum(paddle.to_tensor(counted))).item())
         for parameter, grad in zip(parameters, grads, strict=True):
             if isinstance(optimizer, AdamW):
                 parameter.main_grad = grad
@@ -49,6 +52,14 @@ def run(job: Job, mesh: Mesh, model: paddle.nn.Layer, forward: Forward) -> None:
         for parameter in parameters:
             parameter.clear_gradient(set_to_zero=False)
             vars(parameter).pop("main_grad", None)  # PaddleFleet's layers would add their next gradients to it
+
+
+def _in_turn(forward: Forward, gradients: Gradients, inputs: Sequence[Sequence[paddle.Tensor]]) -> Iterator[TokenLoss]:
+    for each in inputs:
+        objective, main = forward(*each)
+        objective.backward()
+        gradients.accumulate()
+        yield main
 
 
 def _paddles_own(parameters: Sequence[paddle.Tensor], job: Job) -> paddle.optimizer.AdamW:

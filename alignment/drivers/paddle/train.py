@@ -10,7 +10,7 @@ import paddle
 from alignment.drivers.paddle import loop, runtime
 from alignment.drivers.progress import Ready
 from alignment.errors import AlignError
-from alignment.reference import distributed
+from alignment.reference import distributed, pipeline
 from alignment.reference.architecture import Architecture
 from alignment.reference.checkpoint import load_weights
 from alignment.reference.model.config import Config
@@ -28,7 +28,11 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
     model = _build(config, job)
     load_weights(model, config, Path(job.checkpoint))
     ready(model)
+    if mesh.pp.size > 1:
+        pipeline.keep_own_stage(model)
     loop.run(job, mesh, model, forward=model)
+    if mesh.world.size > 1:  # the first rank has the store, through which the others may still be talking
+        paddle.distributed.barrier()
     return facts
 
 

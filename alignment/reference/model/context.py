@@ -14,6 +14,7 @@ class Context:
     real: paddle.Tensor | None = None  # [batch, sequence]: 0 on padding. Given only where routers count their tokens
     choices: dict[int, paddle.Tensor] = field(default_factory=dict)  # layer -> the top-k of its indexer
     further_losses: list[paddle.Tensor] = field(default_factory=list)  # of indexers and routers, with their weights
+    received: paddle.Tensor | None = None  # the hidden states that an earlier pipeline stage has sent
 
     @classmethod
     def of(cls, positions: paddle.Tensor, real: paddle.Tensor | None = None) -> Context:

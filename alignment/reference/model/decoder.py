@@ -12,7 +12,7 @@ from alignment.reference.model.attention import GroupedAttention, LatentAttentio
 from alignment.reference.model.config import Config
 from alignment.reference.model.context import Context
 from alignment.reference.model.linear import Embedding, LMHead, replicated, summed_over
-from alignment.reference.model.losses import CrossEntropy, LanguageLoss, Losses
+from alignment.reference.model.losses import CrossEntropy, LanguageLoss, Losses, Unfinished
 from alignment.reference.model.mlp import MLP, MoE
 from alignment.reference.model.norms import RMSNorm
 from alignment.spec.job import IGNORED_LABEL
@@ -64,6 +64,7 @@ class Decoder(nn.Layer):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.depth = config.architecture.layers
+        self.held = range(self.depth)  # in a pipeline, this stage's layers
         self.embedding = Embedding(config)
         self.layers = nn.LayerList(
             (DecoderLayer if layer < self.depth else MTPLayer)(config, layer)
@@ -73,10 +74,10 @@ class Decoder(nn.Layer):
         self.lm_head = LMHead(config, self.embedding)
 
     def forward(self, input_ids: paddle.Tensor, context: Context) -> paddle.Tensor:
-        x = self.embedding(input_ids)
-        for layer in range(self.depth):
+        x = self.embedding(input_ids) if context.received is None else context.received
+        for layer in self.held:
             x = self.layers[layer](x, context)
-        return self.norm(x)
+        return x if self.norm is None else self.norm(x)
 
 
 class CausalLM(nn.Layer):
@@ -87,7 +88,7 @@ class CausalLM(nn.Layer):
             num_attention_heads=model.heads, num_key_value_heads=model.kv_heads, head_dim=model.head_dim
         )
         self.mtp_depth, self.mtp_loss_weight = config.architecture.mtp_layers, config.mtp_loss_weight
-        self.model = Decoder(config)
+        self.mesh, self.model = config.mesh, Decoder(config)
         for name in ("loss", *map(mtp_loss_name, range(self.mtp_depth))):
             self.add_sublayer(name, LanguageLoss(CrossEntropy(config.mesh.tp)))
 
@@ -97,11 +98,16 @@ class CausalLM(nn.Layer):
         labels: paddle.Tensor,
         position_ids: paddle.Tensor,
         attention_mask: paddle.Tensor | None = None,
-    ) -> Losses:
+        *,
+        received: paddle.Tensor | None = None,
+    ) -> Losses | Unfinished:
         """Attention is causal only. The mask is for routers that count their tokens."""
         model, context = self.model, Context.of(position_ids, attention_mask)
         mask = (labels != IGNORED_LABEL).astype("int64")
+        context.received = received
         x = model(input_ids, context)
+        if model.lm_head is None:
+            return Unfinished(sum(context.further_losses), x)
         main = self.loss(model.lm_head(x), labels, mask)
         objective = main.total
         for depth in range(self.mtp_depth):

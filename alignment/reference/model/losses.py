@@ -23,6 +23,13 @@ class Losses(NamedTuple):
     main: TokenLoss  # what is reported
 
 
+class Unfinished(NamedTuple):
+    """What a pipeline stage before the last makes of a microbatch."""
+
+    objective: paddle.Tensor | int  # its own layers' further losses; 0 if they have none
+    hidden: paddle.Tensor
+
+
 class CrossEntropy(nn.Layer):
     """`[batch, sequence]` in float32, zero where the label is ignored."""
 
