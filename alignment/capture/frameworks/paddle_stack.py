@@ -182,8 +182,6 @@ class PaddleStack(Stack):
         inner = innermost(optimizer)
         if not (isinstance(inner, paddle.optimizer.Adam | paddle.optimizer.AdamW) or "moment2" in inner._accumulators):
             return None
-        if self._shards:
-            return None
         return moments_of(inner, tensors, [self.master(tensor, optimizer) for tensor in tensors])
 
     def optimized(self, optimizer: Any) -> Iterable[Any]:
