@@ -53,7 +53,7 @@ class Names:
         sites = list(self.naming.sites(name, native, shape, transposed=transposed, shard=shard, first_expert=first))
         by_user = list(self.naming.parts(name)) != list(self._unaided.parts(unaided))
         by_user |= self.naming.is_transposed(name) != self._unaided.is_transposed(unaided)
-        read = functools.partial(recorder.values, tensor)
+        read = functools.partial(recorder.values, stack.whole(tensor) if recorder.pairers else tensor)
         return Held(native, stack.adapter.dtype(tensor), shape, read, sites, by_user, stored is not None)
 
 

@@ -148,6 +148,8 @@ class Session:
         recorder.writer.virtual_stage = stack.virtual_stage(chunk[1])
         if not earlier and not chunk[1]:
             recorder.parameters("weight", ((self.stack.weight(each.tensor), each.sites) for each in parameters))
+            copies = ((copy, each.sites) for each in parameters if (copy := stack.gathered(each.tensor)) is not None)
+            recorder.parameters("weight", copies, record=False)
         if recorder.tracer:
             recorder.tracer.begin_microbatch()
         fields = fields_of(stack, call)

@@ -42,9 +42,9 @@ def own_part(tensor: Any) -> Any:
     if not is_dtensor(tensor):
         return tensor
     shape, mesh, values = tuple(tensor.shape), tensor.device_mesh, tensor._local_tensor
-    if tensor.placements[-1].is_replicate():
-        return values
-    start = -(-shape[0] // mesh.size(mesh.ndim - 1)) * mesh.get_coordinate()[-1] * math.prod(shape[1:])
+    start = 0
+    if not tensor.placements[-1].is_replicate():  # the last ranks may have fewer rows, or none
+        start = math.ceil(shape[0] / mesh.size(mesh.ndim - 1)) * mesh.get_coordinate()[-1] * math.prod(shape[1:])
     return Slice(values if values.numel() else None, shape, start, start + values.numel())
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from alignment.capture.adapter import Adapter
-from alignment.capture.frameworks.torch_lift import round_first_weights
+from alignment.capture.frameworks.torch_lift import round_first_weights, widen
+from alignment.capture.frameworks.torch_sharding import FullyShardedModel, own_part, refuse_hidden_gradients, whole
 from alignment.capture.slices import like, local
 from alignment.capture.stack import Stack
 
@@ -22,8 +23,8 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 def _moments(master: Any, state: dict[str, Any]) -> tuple[Any, Any]:
     if (own := local(master)) is None:
         return master, master
-    first, second = (like(master, state[name] if state else torch.zeros_like(own)) for name in _MOMENTS)
-    return first, second
+    first, second = (local(own_part(state[name])) if state else torch.zeros_like(own) for name in _MOMENTS)
+    return like(master, first), like(master, second)
 
 
 class TorchStack(Stack):
@@ -35,10 +36,15 @@ class TorchStack(Stack):
         super().__init__(root, model, adapter)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self.rank, self.world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        self._spread = FullyShardedModel(root)
+        if ranks := self._spread.ranks:
+            self.data_rank, self.data_size = ranks.index(self.rank), len(ranks)
 
     def lift(self) -> list[str]:
         if not self.is_library:
             round_first_weights(self.model)
+        if self._spread.ranks:  # FSDP2 has views of the weights, and makes new ones only after this method
+            self.root._apply(widen)
         return super().lift()
 
     def is_transposed(self, native: str) -> bool | None:
@@ -47,17 +53,32 @@ class TorchStack(Stack):
     def is_training(self) -> bool:
         return self.root.training and torch.is_grad_enabled()
 
+    def find_shards(self, optimizer: Any) -> int:
+        refuse_hidden_gradients(self.model, self._in_groups(optimizer))
+        return self._spread.shards
+
+    def weight(self, tensor: Any) -> Any:
+        return own_part(tensor)
+
+    def gathered(self, tensor: Any) -> Any | None:
+        return self._spread.gathered(tensor)
+
+    def whole(self, tensor: Any) -> Any:
+        return whole(tensor)
+
     def gradient(self, tensor: Any) -> Any | None:
         grad = getattr(tensor, "main_grad", tensor.grad)
-        return torch.zeros_like(tensor) if grad is None else grad.to_dense()
+        return own_part(torch.zeros_like(tensor) if grad is None else grad.to_dense() if grad.is_sparse else grad)
 
     def applied_gradient(self, tensor: Any) -> Any | None:
         grad = getattr(getattr(tensor, "main_param", None), "grad", None)
-        return self.gradient(tensor) if grad is None else grad
+        return self.gradient(tensor) if grad is None else own_part(grad)
 
     def master(self, tensor: Any, optimizer: Any) -> Any:
         master = getattr(tensor, "main_param", None)
-        return tensor if master is None else master if master.shape == tensor.shape else master.view(tensor.shape)
+        if master is None:
+            return own_part(tensor)
+        return own_part(master) if master.shape == tensor.shape else master.view(tensor.shape)
 
     def sum_over_ranks(self, values: np.ndarray) -> np.ndarray:
         totals = torch.from_numpy(values).to(next(self.model.parameters()).device)
@@ -91,7 +112,7 @@ class TorchStack(Stack):
         """Megatron chains optimizers, and wraps torch's in each. Adam starts from zeros where it has no state."""
         parts = (getattr(each, "optimizer", each) for each in getattr(optimizer, "chained_optimizers", [optimizer]))
         states = {
-            id(tensor): part.state.get(tensor) or {}
+            id(local(own_part(tensor))): part.state.get(tensor) or {}
             for part in filter(None, parts)
             for group in part.param_groups
             for tensor in (group["params"] if "betas" in group else ())
@@ -106,6 +127,9 @@ class TorchStack(Stack):
         return (_moments(master, state or {}) for master, state in zip(masters, found, strict=True))
 
     def optimized(self, optimizer: Any) -> Iterable[Any]:
+        return (local(own_part(tensor)) for tensor in self._in_groups(optimizer))
+
+    def _in_groups(self, optimizer: Any) -> Iterator[Any]:
         return (tensor for group in optimizer.param_groups for tensor in group["params"])
 
     def facts(self) -> dict[str, Any]:

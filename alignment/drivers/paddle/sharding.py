@@ -61,7 +61,9 @@ class _ShardedAdamW(AdamW):
     def keep_only(self, own: Sequence[paddle.Tensor]) -> None:
         states = {each.name: state for each, state in zip(self.parameters, self.states, strict=True)}
         self.parameters, self.states = own, [states[each.name] for each in own]
-        self._master_weights = {each.name: states[each.name].master for each in own}
+        for table in (self._master_weights, *self._accumulators.values()):
+            for name in table.keys() - {each.name for each in own}:
+                del table[name]
 
     def _apply_optimize(self, *args: Any, **kwargs: Any) -> None:
         self.step()
