@@ -23,7 +23,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("align", "training alignment")
     group.addoption("--align-cases", action="append", default=[], metavar="DIR", help="run the case files under DIR")
     group.addoption("--align-out", default="runs", metavar="DIR", help="where runs are kept (default: runs)")
-    group.addoption("--align-gate", choices=("rounding", "bitwise"), default="rounding", help="what it takes to pass")
+    group.addoption(
+        "--align-gate",
+        choices=("rounding", "bitwise"),
+        default="rounding",
+        help="pass within rounding (the default), or only on equal bits",
+    )
     group.addoption("--align-keep", action="store_true", help="keep the dumps of cases that pass")
     parser.addini("align_cases", "folders of case files to run", type="paths")
 

@@ -74,7 +74,7 @@ def read_baseline(path: Path) -> Baseline:
     if head != f"{FORMAT}\t{VERSION}":
         raise AlignError(f"{path}: format version {head[len(FORMAT) :].strip()}; this release reads {VERSION}")
     if body[-1:] != [f"end\t{_checksum([head, *body[:-1]])}"]:
-        raise AlignError(f"{path}: cut off or edited: it does not match its checksum")
+        raise AlignError(f"{path}: truncated or edited: it does not match its checksum")
     baseline = Baseline({}, 0, {})
     lines: Lines = {}
     for number, line in enumerate(body[:-1], 2):

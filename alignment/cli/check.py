@@ -23,17 +23,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paddle", metavar="PADDLE.yaml", type=Path, help="a recipe for PaddleFormers")
     parser.add_argument("swift", metavar="SWIFT.yaml", type=Path, help="a recipe for ms-swift's `megatron sft`")
     parser.add_argument(
-        "--world-size", type=positive, metavar="N", help="ranks on each side (default: the least that the layouts need)"
+        "--world-size",
+        type=positive,
+        metavar="N",
+        help="ranks on each side (default: the fewest that the layouts need)",
     )
     parser.add_argument(
-        "--config", type=Path, metavar="PATH", help="the model's config.json, where a recipe's folder is not at hand"
+        "--config", type=Path, metavar="PATH", help="the model's config.json, if the recipe's model folder is not here"
     )
     parser.add_argument(
         "--ignore",
         action="append",
         default=[],
         metavar="NAME",
-        help="set a key or a setting aside: it is listed, and does not change the exit status; may be repeated",
+        help="accept a difference in this key or setting: it is listed, and does not fail the check; may be repeated",
     )
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             f"--{what}", type=_numbers, metavar="WHICH", help=f"N keeps the first N {what}; 0-2,6 keeps those"
         )
     parser.add_argument(
-        "--shard-size", type=_size, default=SHARD_BYTES, metavar="SIZE", help="of an output file (default: 5GB)"
+        "--shard-size", type=_size, default=SHARD_BYTES, metavar="SIZE", help="the largest output file (default: 5GB)"
     )
     parser.add_argument("--json", action="store_true", help="print what was done as one JSON object")
 

@@ -16,7 +16,9 @@ from alignment.run.freeze import freeze
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("cases", nargs="+", metavar="CASE", help="a name in configs/, or a path")
-    parser.add_argument("--native", action="store_true", help="also freeze a native case's bits, for this device")
+    parser.add_argument(
+        "--native", action="store_true", help="also save the exact bits of a float32 or bfloat16 case, for this device"
+    )
     parser.add_argument("--tensors", action="store_true", help="also keep the full tensors, outside git")
     parser.add_argument("--backend", help="the backend of a side that names none")
     add_verbose_argument(parser)
@@ -35,7 +37,7 @@ def execute(args: argparse.Namespace) -> int:
         print_result(outcome.result, verbose=args.verbose)
         worst = max(worst, outcome.result.exit_status)
         if not outcome.result.passed:
-            print(f"align: {loaded.name} was not frozen, because it does not pass", file=sys.stderr)
+            print(f"align: {loaded.name} got no baseline, because it does not pass", file=sys.stderr)
             continue
         for path in freeze(outcome, native=args.native, tensors=args.tensors):
             print(f"frozen    {path}")

@@ -20,10 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=[REPOSITORY@]COMMIT",
         help=f"NAME is one of {', '.join(COMPONENTS)}. In mode develop: a branch, or NAME alone for the default one",
     )
-    parser.add_argument("--file", help="a pin file, which the other arguments overrule")
+    parser.add_argument("--file", help="a pin file, which the other arguments override")
     parser.add_argument("--mode", help="released, develop or pinned (default: pinned if there are pins, else released)")
     parser.add_argument(
-        "--wheel", action="append", default=[], metavar="NAME=URL#sha256=HEX", help="install this and build nothing"
+        "--wheel",
+        action="append",
+        default=[],
+        metavar="NAME=URL#sha256=HEX",
+        help="install this wheel instead of building one",
     )
     parser.add_argument("--receipt", type=Path, metavar="FILE", help="also write the receipt here")
     parser.add_argument("--json", action="store_true", help="print the receipt")

@@ -12,7 +12,9 @@ from alignment.folders.directory import DEFAULT_ROOT, prune
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("root", nargs="?", type=Path, default=DEFAULT_ROOT, metavar="DIR", help="default: runs")
     parser.add_argument("--keep", type=int, default=3, metavar="N", help="runs to keep of each case (default: 3)")
-    parser.add_argument("--dumps-only", action="store_true", help="keep the results, reports and logs of older runs")
+    parser.add_argument(
+        "--dumps-only", action="store_true", help="delete only older runs' dumps, not their results or logs"
+    )
     parser.add_argument("--dry-run", action="store_true", help="list the runs, and delete nothing")
 
 

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--micro", type=int, metavar="N", help="only this microbatch, counted from 0")
     parser.add_argument("--kind", choices=PHASE_OF_KIND, metavar="KIND", help=f"only one of {', '.join(PHASE_OF_KIND)}")
     parser.add_argument("--at", metavar="INDEX", help="the values to print, like 0,17,:8 (default: the first few)")
-    parser.add_argument("--against", type=Path, metavar="A", help="print what is paired with what in this other dump")
+    parser.add_argument("--against", type=Path, metavar="A", help="list how its tensors pair with those of this dump")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_read_arguments(parser, pair=False)
 

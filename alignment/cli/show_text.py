@@ -20,7 +20,7 @@ def _printable(text: str) -> str:
 def _sketch(entry: dict[str, Any]) -> str:
     if not (sketch := entry.get("sketch")):
         return ""
-    apart = f", {sketch['outliers']:,} masks or outliers apart" if sketch["outliers"] else ""
+    apart = f", {sketch['outliers']:,} masks or outliers kept separately" if sketch["outliers"] else ""
     return f"a sketch (norm {sketch['norm']:.6g}{apart})"
 
 

@@ -107,7 +107,7 @@ def _sort_origin(origin: Finding, known: Sequence[KnownDivergence], result: Sort
         if parts[0].is_fault and any(part.phase != parts[0].phase for part in parts):
             result.untested.append(
                 f"the backward pass of {origin.name} inherits its known difference, "
-                f"so it was only held to {_most_carried(parts):.1e}"
+                f"so it only had to be within {_most_carried(parts):.1e}"
             )
 
 

@@ -36,7 +36,7 @@ def training_gaps(dump: Dump) -> Iterator[str]:
         yield "only losses and other numbers were compared, no tensor; Adam hides a wrong gradient scale from them"
         return
     if dump.format != "dump":
-        yield "these arrays are no record of a training step, so nothing but their own values was tested"
+        yield "these arrays are not a record of a training step, so only their own values were tested"
         return
     phases = {key.phase for key in dump.tensors if key.kind not in SUMMARY_KINDS}
     if absent := [_PHASE_WORDS[phase] for phase in PHASES[1:] if phase not in phases]:
@@ -63,9 +63,9 @@ def parameter_gaps(a: Dump, b: Dump) -> Iterator[str]:
 def row_gaps(rows: Sequence[Row]) -> Iterator[str]:
     """Tensors that passed by a weaker rule than the usual one."""
     if zero := [row.key.name for row in rows if row.rule == "zero"]:
-        yield f"the gradient is zero but for rounding, so its value was not tested: {_some(zero)}"
+        yield f"the gradient is zero except for rounding, so its value was not tested: {_some(zero)}"
     if masked := [row.key.name for row in rows if row.rule == "mask"]:
-        yield f"-inf at the same places on both sides was taken for a mask: {_some(masked)}"
+        yield f"-inf at the same places on both sides was treated as a mask: {_some(masked)}"
     yield from drift_gaps(rows)
 
 

@@ -107,6 +107,6 @@ def judge_allowing_drift(reference: Dump, other: Dump) -> list[Row]:
 def drift_gaps(rows: Sequence[Row]) -> Iterator[str]:
     if widened := [row for row in rows if row.detail == _WIDENED]:
         yield (
-            f"from step {widened[0].key.step} on, {len(widened):,} tensors were held to limits of up to "
+            f"from step {widened[0].key.step} on, {len(widened):,} tensors got limits of up to "
             f"{max(row.limit for row in widened):.1e} in place of {LIFTED_LIMIT:g}, since {_WIDENED}"
         )

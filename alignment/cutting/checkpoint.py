@@ -95,7 +95,7 @@ def _mtp_keys(model: ModelConfig, names: Collection[str], cut: Cut, notes: list[
 
 def _check_destination(source: Path, out: Path) -> None:
     if out.resolve().is_relative_to(source.resolve()):
-        raise AlignError(f"{out}: lies in the source checkpoint, which is never written to")
+        raise AlignError(f"{out}: is inside the source checkpoint, which align never changes")
     if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
         raise AlignError(f"{out}: already exists; choose a new folder")
 
@@ -106,7 +106,7 @@ def _chosen(what: str, numbers: Sequence[int], count: int) -> list[int]:
     if not numbers:
         raise AlignError(f"at least one {what} must be kept")
     if outside := [number for number in numbers if not 0 <= number < count]:
-        mtp = "; MTP layers are kept without being named" if what == "layer" else ""
+        mtp = "; MTP layers are always kept, so do not list them" if what == "layer" else ""
         raise AlignError(f"there is no {what} {outside[0]}: the model's are 0 to {count - 1}{mtp}")
     return sorted(set(numbers))
 

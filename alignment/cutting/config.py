@@ -123,7 +123,9 @@ def _experts(model: ModelConfig, kept: list[int], notes: list[str]) -> dict[str,
         raise AlignError(f"the router cannot be built for these experts: keep {how}at least two")
     chosen_groups = min(model.size("topk_group", 0) or 1, len(sizes))
     if not (top_k := model.fact("top_k")):
-        raise AlignError(f"{model.where}: the experts cannot be cut, because no key says how many a token goes to")
+        raise AlignError(
+            f"{model.where}: the experts cannot be cut, because no key gives the number of experts per token"
+        )
     top_k = min(top_k, chosen_groups * size)
     if top_k == len(kept):
         notes.append("every token now goes to every expert, so the cut does not test the router's choice")

@@ -81,7 +81,7 @@ def plan_copies(files: dict[str, Path], model: ModelConfig, cut: Cut) -> list[Co
     for name, new in kept.items():
         entry = headers[files[name]].get(name)
         if entry is None:
-            raise AlignError(f"{files[name]}: lacks {name}, which the index places there")
+            raise AlignError(f"{files[name]}: lacks {name}, although the index lists it in this file")
         sliced = cut.experts is not None and has_expert_rows(name, entry.shape)
         if sliced and entry.shape[_row_axis(entry.shape)] != model.experts:
             raise AlignError(

@@ -51,7 +51,7 @@ class Side:
     def forms(self, number: int) -> list[np.ndarray]:
         """One trainer backpropagates sums and another means, so a gradient also counts without that scale."""
         if time.thread_time() > self._deadline:  # every search of the other side comes by here
-            raise TimeoutError("there are too many to pair in the time allowed")
+            raise TimeoutError("there are too many operations to pair in the time allowed")
         found, scale = self.numbers(number), self[number].scale
         return [found] if scale in (0, 1) else [found, found / scale]
 

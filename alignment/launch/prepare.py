@@ -100,7 +100,7 @@ def _container(
 ) -> Container:
     runtime = options.runtime or runtime_for(image)
     if not shutil.which(runtime):
-        raise AlignError(f"{runtime} is not on the PATH, and a side is to run in a container")
+        raise AlignError(f"{runtime} is not on the PATH, and a side needs it to run in a container")
     mounts = [run_dir, *map(Path, options.mounts)]
     if missing := [path for path in mounts if not path.exists()]:
         raise AlignError(f"{missing[0]}: no such file or folder to mount")
@@ -137,4 +137,4 @@ def _overridden_determinism(name: str, environment: Environment) -> Iterator[str
         while earlier and earlier.layer != DETERMINISM:
             earlier = earlier.replaced
         if earlier and earlier.value != setting.value:
-            yield f"{name}: the {setting.layer} overrides {variable}, which is part of the determinism contract"
+            yield f"{name}: the {setting.layer} overrides {variable}, which align sets to make runs repeatable"

@@ -144,7 +144,7 @@ class Environment:
         elif (stamp := self.stamp()) is None or stamp.state != "pinned":
             self.release()
         elif stamp == self._stamp_for("pinned") and self.python.exists():
-            say(f"{self.framework}: NOT the released versions, but as `align pin` left it; plain `align pin` goes back")
+            say(f"{self.framework}: NOT the released versions; run `align pin` without arguments to restore them")
         else:
             raise AlignError(f"{self.folder}: prepared by `align pin`, and now out of date: run `align pin` again")
 

@@ -113,7 +113,7 @@ def by_likeness(
         for score, entry, part in sorted(scored, key=lambda each: each[0], reverse=True):  # stable, so then by order
             if not entry.parts and part.source not in claims:
                 entry.join()
-                how = "by a like name" if score.words else "by order" if len(left) > 1 else "by shape"
+                how = "by a similar name" if score.words else "by order" if len(left) > 1 else "by shape"
                 entry.units[0].put((part,), how)
                 claims.add(entry.units[0])
 

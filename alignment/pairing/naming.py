@@ -80,7 +80,9 @@ class Naming:
         experts: dict[str, int | None] = {name: None}
         if _STACKED in name:
             if len(shape) != 3:
-                raise AlignError(f"the name map takes {native} for stacked matrices, but it has {len(shape)} axes")
+                raise AlignError(
+                    f"the name map says that {native} is a stack of matrices, but it has {len(shape)} axes"
+                )
             experts = {name.replace(_STACKED, f".{first_expert + each}."): each for each in range(shape[0])}
         if shard and transposed and len(shape) == 2:
             shard = shard._replace(axis=1 - shard.axis)

@@ -10,7 +10,7 @@ from alignment.dump.model import Tensor
 from alignment.pairing.held import Claims, Part, Parts, Unit
 from alignment.pairing.words import numbers, renumber, template
 
-BY_NAME, BY_VALUE, BY_PATTERN = "by name", "by value", "like the others of its name"
+BY_NAME, BY_VALUE, BY_PATTERN = "by name", "by value", "like the same parameter in other layers or experts"
 
 
 def _family(unit: Unit) -> Hashable:

@@ -17,7 +17,7 @@ from alignment.yamlio import read_yaml_mapping
 
 _REASONS = {
     "rounding": "it changes only the rounding",
-    "inputs": "only a run shows the batches and weights that it gives",
+    "inputs": "only a run shows which batches and weights it leads to",
 }
 _UNKNOWN_EFFECT = "the recipes give it different values; what it does, and from which step, is not known to this check"
 _SECRET = re.compile(r"(token|key|secret|password)$", re.IGNORECASE)

@@ -55,7 +55,9 @@ def compare_recipes(
     _compare_configs(configs, recipes, report)
     _account_for_other_rules(a, b, recipes, report)
     if world_size is None:
-        report.warnings.append(f"the world size is taken as {report.world_size}, the least that fits; set --world-size")
+        report.warnings.append(
+            f"the world size is taken as {report.world_size}, the smallest that fits; set --world-size"
+        )
     report.warnings += _warnings(a, b, recipes, layouts)
     account_for_keys(recipes, report)
     report.findings.sort(key=lambda finding: (finding.step, PHASES.index(finding.phase)))
@@ -127,7 +129,7 @@ def _compare(name: str, a: Settings, b: Settings, report: Report, doubt: str | N
         report.equal[name] = a[name].value
     elif unknown:
         known = "".join(f"; {side} has {each.value}" for side, each in values.items() if each.value is not None)
-        report.leave_open(name, f"{name}: only a run can tell it for {' and '.join(unknown)}{known}")
+        report.leave_open(name, f"{name}: only a run can find its value for {' and '.join(unknown)}{known}")
     elif doubt:
         report.not_compared.append(f"{name}: the defaults differ, {a[name].value} against {b[name].value}; {doubt}")
     else:
@@ -160,7 +162,7 @@ def _warnings(
     if layouts[0] != layouts[1]:
         yield f"the layouts differ ({layouts[0]}; {layouts[1]}), which changes rounding but not logic"
     if a["shuffle"].value and b["shuffle"].value:
-        yield "both sides shuffle, each by its own generator, so they see different batches: turn shuffling off"
+        yield "both sides shuffle, each with its own generator, so they see different batches: turn shuffling off"
     if a["clip"].value and b["clip"].value:
         yield "both sides clip: Paddle by c / max(norm, c) and Megatron by c / (norm + 1e-6), so clipped steps differ"
     by_token = recipes[1].get("calculate_per_token_loss", bool) is not False

@@ -42,7 +42,9 @@ def compare_files(recipes: Mapping[str, Recipe], equal_rows: int = 0) -> tuple[l
     ours, theirs = names = [entries(recipe) for recipe in recipes.values()]
     if ours == theirs:
         return [], []
-    gap = f"the sides read other data ({', '.join(ours)}; {', '.join(theirs)}), and only the first rows were compared"
+    gap = (
+        f"the sides read different data ({', '.join(ours)}; {', '.join(theirs)}), and only the first rows were compared"
+    )
     try:
         pairs = itertools.zip_longest(*map(_samples, names))
         number, pair = next(((n, pair) for n, pair in enumerate(pairs, 1) if pair[0] != pair[1]), (0, ()))

@@ -55,7 +55,7 @@ def stack_of(keys: Collection[str], path: Path) -> Stack:
     paddle, swift = (defaults()[stack].keys() for stack in TRAINERS)
     counts = len((paddle - swift).intersection(keys)), len((swift - paddle).intersection(keys))
     if counts[0] == counts[1]:
-        raise AlignError(f"{path}: is a recipe neither for `megatron sft` nor for `paddleformers-cli train`")
+        raise AlignError(f"{path}: is not a recipe for `megatron sft` or for `paddleformers-cli train`")
     return "paddle" if counts[0] > counts[1] else "swift"
 
 

@@ -91,7 +91,7 @@ def _batch(recipe: Recipe, data_parallel: int) -> Settings:
     rows, total = recipe.count("micro_batch_size"), recipe.count("global_batch_size")
     if total % (rows * data_parallel):
         raise AlignError(
-            f"{recipe.path}: global_batch_size ({total}) is no multiple of micro_batch_size ({rows})"
+            f"{recipe.path}: global_batch_size ({total}) is not a multiple of micro_batch_size ({rows})"
             f" x {data_parallel} data-parallel ranks"
         )
     return {name: recipe.value(name, int) for name in ("micro_batch_size", "global_batch_size")}

@@ -69,7 +69,7 @@ def test_a_pure_mask_must_be_zero_elsewhere():
 
 def test_an_equal_infinite_mask_passes_bit_for_bit_and_is_listed():
     result = diff(COVERS["infinite"](VALUES), COVERS["infinite"](VALUES))
-    assert (result.verdict, any("taken for a mask" in gap for gap in result.untested)) == ("bitwise", True)
+    assert (result.verdict, any("treated as a mask" in gap for gap in result.untested)) == ("bitwise", True)
 
 
 @pytest.mark.parametrize(

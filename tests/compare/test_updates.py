@@ -89,7 +89,7 @@ def test_a_gradient_that_is_zero_but_for_rounding_raises_no_alarm_and_is_listed(
     key = Key(1, None, "updated", BIAS)
     assert np.abs(a.tensors[key].read() - b.tensors[key].read()).max() > 1e-3
     result = diff_dumps(a, b)
-    assert result.passed and any("zero but for rounding" in gap and BIAS in gap for gap in result.untested)
+    assert result.passed and any("zero except for rounding" in gap and BIAS in gap for gap in result.untested)
 
 
 @pytest.mark.parametrize("factor", [-1, 2, 0.5])

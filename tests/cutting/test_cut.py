@@ -180,7 +180,7 @@ def test_nothing_is_overwritten(cli, make, out, tmp_path):
     (out / "mine").write_text("kept")
     assert "already exists" in cli("cut", source, out, "--layers", 1).err
     for inside in (source, source / "cut", tmp_path / "link" / "cut"):
-        assert "never written to" in cli("cut", source, inside, "--layers", 1).err
+        assert "which align never changes" in cli("cut", source, inside, "--layers", 1).err
     assert [path.name for path in out.iterdir()] == ["mine"]
     assert len(list(source.iterdir())) == 2
 

@@ -104,7 +104,7 @@ def test_all_loss_files_of_a_directory_are_read(files, diff, follow, records):
     files.log("megatron", "b/train.log", [record | {"z_loss": float("nan")} for record in records])
     assert diff(a, b)["status"] == 1
     files.log("megatron", "b/train.log", records[::-1])
-    assert "is this two runs?" in diff(a, b)["error"]
+    assert "are these two runs?" in diff(a, b)["error"]
     assert follow(a, b)["status"] == 0
 
 

@@ -37,7 +37,7 @@ def test_an_empty_cell_may_be_a_nan(files, follow):
         ('step,loss\n1,"2,500"\n', "decimals or thousands"),
         ("step,loss\n1,2,5\n", "it has 3 cells"),
         ("step,loss\n1,#DIV/0!\n", "expected a number"),
-        ("step,one - loss,two - loss\n1,2.5,2.6\n", "is this two runs?"),
+        ("step,one - loss,two - loss\n1,2.5,2.6\n", "are these two runs?"),
     ],
 )
 def test_a_doubtful_table(files, refusal, text, cause):

@@ -154,7 +154,7 @@ def test_the_batch_follows_from_world_size_and_layout(check):
     assert findings(check(*recipes, "--json")) == []
     assert "8  (per_device_train_batch_size 1 x" in check(*recipes, "--world-size", 8).out
     assert "needs a multiple of 4 ranks" in check(*recipes, "--world-size", 6).err
-    assert "no multiple of micro_batch_size" in check(*recipes, "--world-size", 16).err
+    assert "not a multiple of micro_batch_size" in check(*recipes, "--world-size", 16).err
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,11 @@ def test_what_is_unknown_is_never_called_equal(check):
         ({}, {"split_dataset_ratio": 0.1}, "split_dataset_ratio = 0.1"),
         ({}, {"ENV": {"MAX_PIXELS": 9, "MY_TOKEN": "hunter22"}}, "ENV.MY_TOKEN = <redacted>"),
         ({}, {"megatron_extra_kwargs": {"moe_router_bias_update_rate": 0, "x": 1}}, "megatron_extra_kwargs.x = 1"),
-        ({}, {"max_length": None}, "max_length: only a run can tell it for swift (default max_length); paddle has 64"),
+        (
+            {},
+            {"max_length": None},
+            "max_length: only a run can find its value for swift (default max_length); paddle has 64",
+        ),
     ],
 )
 def test_what_could_change_the_answer_is_no_pass_until_it_is_set_aside(check, paddle, swift, shown):

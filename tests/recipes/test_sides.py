@@ -239,7 +239,7 @@ def test_data_files_are_compared_beyond_the_rows_that_run(pair, prepared, change
         (["swift.yaml"], "is a trainer's recipe, not a case"),
         (["swift.yaml", "swift.yaml"], "are both recipes for ms-swift"),
         (["swift.yaml", "absent.yaml"], "absent.yaml"),
-        (["swift.yaml", "model/tokenizer_config.json"], "config.json: is a recipe neither for"),
+        (["swift.yaml", "model/tokenizer_config.json"], "config.json: is not a recipe for"),
         (["swift.yaml", "paddle.yaml", "--set", "train.lr=0.1"], "train.lr has no effect on a recipe"),
         (["swift.yaml", "paddle.yaml", "--set", "data.seed=1"], "`data` has no effect"),
         (["swift.yaml", "paddle.yaml", "--set", "sides.torch.parallel.tp=2"], "parallel has no effect"),

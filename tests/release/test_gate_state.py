@@ -53,7 +53,7 @@ def test_released_versions_and_a_whole_result_are_accepted(pin, checkout, git):
     assert "complete results" in only_blocker(gate_state({"torch": sides()["torch"]}, True))
     assert "train.steps=2" in only_blocker(gate_state(sides(), True, ["train.steps=2"]))
     assert "did not record" in only_blocker(gate_state({**sides(), "torch": Side(backend="megatron")}, True))
-    assert only_blocker(gate_state(sides("1.1"), True)) == "torch/mcore-bridge is 1.1, and its pin is 1.0"
+    assert only_blocker(gate_state(sides("1.1"), True)) == "torch/mcore-bridge is 1.1, and should be 1.0"
     (setup.REQUIREMENTS / "torch.txt").write_text("")
     assert "has no pin" in only_blocker(gate_state(sides(), True))
 
@@ -127,7 +127,7 @@ def test_a_pin_that_no_side_imported_was_not_tested(pin, fork):
 
 def test_develop_sources_block(pin, fork):
     pin("--mode", "develop", f"mcore-bridge={fork.path}@develop")
-    assert "develop sources" in only_blocker(gate_state(sides(), True))
+    assert "installed branches (mode develop)" in only_blocker(gate_state(sides(), True))
 
 
 def test_what_was_there_before_a_refused_pin_is_not_accepted(pin, fork, envs):

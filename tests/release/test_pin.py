@@ -142,7 +142,7 @@ def test_nothing_left_by_a_develop_run_serves_a_pinned_one(pin, fork, server, en
     assert imported() == "develop"
 
     receipt = pin("--file", "left.yaml", "--mode", "pinned")
-    for cause in ("needs a full 40-hex commit", "needs the wheel's sha256", "is a moving address"):
+    for cause in ("needs a full 40-hex commit", "needs the wheel's sha256", "is an address whose content changes"):
         assert_refused(receipt, "request", cause)
 
     leftover = envs / "pin-work/mcore-bridge/wheel" / moving.path.name
@@ -211,7 +211,7 @@ def test_a_bad_request_is_refused_with_a_receipt(pin, arguments, cause):
 )
 def test_moving_addresses(folder, moves):
     wheel = f"mcore-bridge=http://127.0.0.1/{folder}/{WHEEL}#sha256={DIGEST}"
-    with pytest.raises(AlignError, match="moving address") if moves else contextlib.nullcontext():
+    with pytest.raises(AlignError, match="address whose content changes") if moves else contextlib.nullcontext():
         check(read_request(None, None, [f"mcore-bridge={COMMIT}"], [wheel]))
 
 

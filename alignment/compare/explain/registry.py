@@ -14,7 +14,7 @@ Hypothesis = Callable[[Pair], Cause | None]
 
 class Group(enum.Enum):
     CHOICES = "a top-k chose other entries"
-    LOST_PRECISION = "one side is far from its lifted truth"
+    LOST_PRECISION = "one side is far from its own float64 result"
     VALUES = "any other difference; a specific hypothesis ranks before a general one that would fit as well"
     PARTS = "where a difference lies, or a fit of many numbers; it holds only for the window that it saw"
 

@@ -101,7 +101,7 @@ def _join(root: Path, term: str, parts: list[tuple[Series, Column]]) -> Column:
         return joined.take(order[first])
     at = agree.argmin()
     kept, odd = (parts[source[index[at]]][0].path for index in (best, order))
-    problem = f"step {steps[order[at]]} appears twice, with {term} {one[at]} and {other[at]}; is this two runs?"
+    problem = f"step {steps[order[at]]} appears twice, with {term} {one[at]} and {other[at]}; are these two runs?"
     if kept != odd:
         raise AlignError(
             f"{kept} and {odd}: {problem} To read only the first file, pass {ignore_flag(name_in(root, odd))}"

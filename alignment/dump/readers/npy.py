@@ -128,7 +128,7 @@ def read_npz(path: Path) -> list[Entry]:
         for member in archive.infolist():
             where, name = f"{path}: {member.filename}", member.filename.removesuffix(".npy")
             if name == member.filename:
-                raise AlignError(f"{where} is no array, and the file is not one that torch.save finished writing")
+                raise AlignError(f"{where} is not an array, and the file is not one that torch.save finished writing")
             with archive.open(member) as file:
                 header = _read_header(file, member.file_size, where)
                 if header.dtype.hasobject:

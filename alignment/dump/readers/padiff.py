@@ -58,7 +58,7 @@ def read(path: Path, options: ReadOptions) -> tuple[Dump, set[Path]]:
             parameters |= {*lists, *(array for file in lists for array in _listed(file))}
             matters = path.is_dir() and not options.ignores(name)
             text = f"{path}: the parameters in {name}, which each framework lays out in its own way"
-            dump.left_out.append(LeftOut(text + f". To do without them, pass {ignore_flag(name)}" * matters, matters))
+            dump.left_out.append(LeftOut(text + f". To leave them out, pass {ignore_flag(name)}" * matters, matters))
     dump.files = list(dict.fromkeys(dump.files))
     return dump, {*dump.files, *parameters}
 

@@ -142,7 +142,9 @@ def _pair_losses(a: Input, b: Input, options: ReadOptions, hashed: bool, more: b
             dump.path, dump.settings, dump.info = side.run.path, side.run.settings, side.run.info | dump.info
             text = f"only {' and '.join(history.columns)} could be compared"
             first.info["notes"].append(f"{text}: the other side cannot match the rest of {side.run.path}")
-            dump.left_out.append(LeftOut(f"{side.run.path}: all but its {' and '.join(history.columns)}", False))
+            dump.left_out.append(
+                LeftOut(f"{side.run.path}: everything except its {' and '.join(history.columns)}", False)
+            )
     return [(first, second)]
 
 

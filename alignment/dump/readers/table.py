@@ -55,7 +55,7 @@ def _value_key(series: Series) -> str:
         return re.sub(r"^train_| \(\d+\)$", "", stem.rpartition("tag-")[2])
     if named := _TERM_IN_NAME.search(stem):
         return named[0]
-    series.notes.append(f"the column Value of {series.path} was taken for the loss")
+    series.notes.append(f"the column Value of {series.path} was read as the loss")
     return LOSS
 
 

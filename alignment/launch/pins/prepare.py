@@ -136,7 +136,9 @@ class _Job:
     def _note_unmet_requirements(self, environment: Environment) -> None:
         """No dependency is installed unasked, since it would be unpinned. Forks often declare more than they use."""
         try:
-            environment.pip("check", failure=f"{environment.framework}: a pin's `requires` can supply what is unmet")
+            environment.pip(
+                "check", failure=f"{environment.framework}: list the missing packages under a pin's `requires`"
+            )
         except AlignError as error:
             self.receipt.notes.append(str(error))
 

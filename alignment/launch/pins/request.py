@@ -116,17 +116,17 @@ def _anchored(pin: Pin, folder: Path) -> Pin:
 
 def _problems(name: str, pin: Pin) -> Iterator[str]:
     if pin.commit is not None and not _COMMIT.fullmatch(pin.commit):
-        yield f"commit {pin.commit!r} is not 40 hex digits; a short commit, a tag or a branch can change its meaning"
+        yield f"commit {pin.commit!r} is not 40 hex digits; a short commit, a tag or a branch can point elsewhere later"
     if pin.branch is not None and not _BRANCH.fullmatch(pin.branch):
         yield f"{pin.branch!r} is not a branch name"
     if pin.commit and pin.branch:
         yield "give a commit or a branch, not both"
     if pin.sha256 is not None and not (pin.wheel and _SHA256.fullmatch(pin.sha256)):
-        yield "sha256 must be 64 hex digits, beside a wheel"
+        yield "sha256 must be 64 hex digits, and needs a wheel"
     if pin.wheel:
         yield from _address_problems(pin.wheel)
     elif not COMPONENTS[name].buildable:
-        yield f"needs a native build that align cannot make; give its wheel: --wheel {name}=URL#sha256=HEX"
+        yield f"has compiled code that align cannot build; give its wheel: --wheel {name}=URL#sha256=HEX"
     for requirement in pin.requires:
         if not _EXACT_REQUIREMENT.fullmatch(requirement):
             yield f"requires {requirement!r}, which is not NAME==VERSION"
@@ -151,7 +151,7 @@ def _loose_ends(pin: Pin) -> Iterator[str]:
     if pin.wheel and pin.sha256 is None:
         yield "mode pinned needs the wheel's sha256"
     if pin.wheel and _moves(pin.wheel, pin.commit):
-        yield f"{pin.wheel} is a moving address, which mode pinned refuses"
+        yield f"{pin.wheel} is an address whose content changes, which mode pinned refuses"
 
 
 def _moves(address: str, commit: str | None) -> bool:

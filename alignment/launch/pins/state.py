@@ -44,7 +44,7 @@ def _check_receipt(receipt: Receipt) -> Iterator[str]:
         cause = (receipt.error or "it did not finish").splitlines()[0]
         yield f"the last `align pin` stopped at its {receipt.stage} stage: {cause}"
     elif receipt.mode == "develop":
-        yield "`align pin` took develop sources, which move"
+        yield "`align pin` installed branches (mode develop), whose commits change"
 
 
 def _untested_pins(receipt: Receipt, sides: dict[str, Side]) -> Iterator[str]:
@@ -87,7 +87,7 @@ def _check_package(distribution: str, source: Source, entry: Entry | None, relea
     installed = Installed.holding(distribution, package)
     source.requested_commit = entry.requested_commit if entry else None
     if installed is None:
-        yield "was imported from a source tree, and not from an install of its pin"
+        yield "was imported from a source tree, and not from an installed release or pin"
         yield from _check_tree(package, source)
         return
     if entry and entry.record_sha256 == installed.record_sha256:
@@ -98,9 +98,9 @@ def _check_package(distribution: str, source: Source, entry: Entry | None, relea
     elif released is None:
         yield f"{source.version} has no pin"
     elif source.version != released:
-        yield f"is {source.version}, and its pin is {released}"
+        yield f"is {source.version}, and should be {released}"
     elif installed.origin is not None:
-        yield f"was installed from a file or a repository, and its pin is the release {released}"
+        yield f"was installed from a file or a repository, and should be the release {released}"
     if changed := installed.changed_files(package):
         yield f"was edited after it was installed: {_some(changed)}"
 
