@@ -42,8 +42,8 @@ def trace_origins(
         requests = []
         for side, dump in conditions.dumps.items():
             isolated = request(side, steps=steps)
-            selection, lifted = isolated.selection | tracing(traced, dump), conditions.precision == "lifted"
-            requests.append(dataclasses.replace(isolated, selection=selection, lifted=lifted))
+            job, lifted = isolated.job | tracing(traced, dump), conditions.precision == "lifted"
+            requests.append(dataclasses.replace(isolated, job=job, lifted=lifted))
         return {each.side: read_trace(dump.path) for each, dump in zip(requests, runner.run(*requests), strict=True)}
 
     def follow(finding: Finding, traces: Traces, deadline: float) -> None:

@@ -20,7 +20,7 @@ def prove_determinism(runner: Runner, dumps: dict[str, Dump]) -> Iterator[tuple[
     """Two more runs of each side's first steps: one as before, and one with capture off."""
     steps = range(1, min(runner.plan.case.train.steps, _STEPS) + 1)
     again = [Request(side, "repeat", steps=steps[-1], fresh=True) for side in dumps]
-    bare = [Request(side, "uncaptured", steps=steps[-1], selection={"steps": ()}, fresh=True) for side in dumps]
+    bare = [Request(side, "uncaptured", steps=steps[-1], job={"steps": ()}, fresh=True) for side in dumps]
     runs = runner.run(*again, *bare)
     proofs = (
         (REPEAT, runs[: len(dumps)], f"a second run of {span(steps)}", "every tensor"),

@@ -265,8 +265,8 @@ class Diagnostician:
         """An isolated run, on batches padded as the reference's were."""
         layout = self._reference.parallel
         padding = self._reference.recipe.pad_multiple or (layout.tp if layout.sp else 1)
-        selection = {"steps": tuple(steps)}
-        request = Request(side, label, steps=steps[-1], selection=selection, against=reference, pad_multiple=padding)
+        job = {"steps": tuple(steps)}
+        request = Request(side, label, steps=steps[-1], job=job, against=reference, pad_multiple=padding)
         reweigh = tuple(each for each in self._reweigh if each[0] <= steps[-1] and side == self._sides[1])
         return dataclasses.replace(request, reweigh=reweigh)
 

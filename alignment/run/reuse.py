@@ -43,7 +43,7 @@ def reusable(job: Job, side: PreparedSide) -> bool:
 
 def reuse_key(job: Job, side: PreparedSide, inputs: str) -> str:
     reference = job.isolate and digest_of_files(
-        [*sorted(Path(job.isolate).glob("rank*.index.jsonl")), Path(job.one_sided)]
+        [*sorted(Path(job.isolate).glob("rank*.index.jsonl")), *map(Path, filter(None, [job.one_sided]))]
     )
     placeless = dataclasses.replace(job, run="", checkpoint="", batches="", out="", one_sided="", isolate=reference)
     inherited = {name: value for name, value in os.environ.items() if not _VOLATILE.fullmatch(name)}

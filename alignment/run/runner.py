@@ -56,7 +56,7 @@ class Request:
     label: str = ""  # names its folder: `SIDE.LABEL`
     lifted: bool = False
     steps: int | None = None
-    selection: dict[str, Any] = field(default_factory=dict)
+    job: dict[str, Any] = field(default_factory=dict)  # further fields of the job, which have the last word
     against: Dump | None = None  # isolate against this
     pad_multiple: int | None = None
     reweigh: tuple[tuple[int, int, float], ...] = ()  # (step, microbatch, the factor on its share of the gradient)
@@ -70,7 +70,9 @@ class Request:
 class Runner:
     def __init__(self, plan: Plan, directory: Path, choices: LaunchChoices, progress: Progress, *, fresh: bool) -> None:
         self.plan, self.directory, self.progress, self._fresh = plan, directory, progress, fresh
-        self.prepared = self._prepare_sides(choices)
+        self.prepared, self._choices = self._prepare_sides(choices), choices
+        self._other_layouts: dict[tuple[str, Parallel], PreparedSide] = {}
+        self._preparing = threading.Lock()
         for name, side in self.prepared.items():
             if side.framework and (fresh or not reuse.ran_before(with_resume(self._job(Request(name))), side)):
                 start_importing(side)
@@ -95,8 +97,13 @@ class Runner:
             each = map if options.hooks or options.tuning else pool.map
             return dict(zip(self.plan.sides, each(prepare, self.plan.sides), strict=True))
 
+    def train(self, *requests: Request) -> list[Dump]:
+        """The dumps as their sides wrote them."""
+        return self._together([functools.partial(self._run, request) for request in requests])
+
     def run(self, *requests: Request) -> list[Dump]:
-        dumps = self._together([functools.partial(self._run, request) for request in requests])
+        """The dumps as the two sides are compared."""
+        dumps = self.train(*requests)
         self.raw |= {dump.path: dump for dump in dumps}
         if self._paired is None:
             if self.plan.source and not self._has_command and not self.plan.loaded.recipes:
@@ -160,9 +167,8 @@ class Runner:
         steps, padding = request.steps or job.recipe.steps, request.pad_multiple or job.recipe.pad_multiple
         if job.steps is not None:
             job = dataclasses.replace(job, steps=tuple(step for step in job.steps if step <= steps))
-        return dataclasses.replace(
+        job = dataclasses.replace(
             job,
-            **request.selection,
             lift=job.lift or request.lifted,
             dtype="float32" if request.lifted else job.dtype,
             recipe=dataclasses.replace(job.recipe, steps=steps, pad_multiple=padding),
@@ -172,6 +178,25 @@ class Runner:
             reweigh=request.reweigh,
             keep_bits=job.keep_bits and (request.fresh or not request.label),
         )
+        job = dataclasses.replace(job, **request.job)
+        return dataclasses.replace(job, device=self._prepared_for(job).device)
+
+    def _prepared_for(self, job: Job) -> PreparedSide:
+        """Another layout than the case's has other variables, and may not fit on the GPUs."""
+        name, case = job.side, self.plan.case
+        if job.parallel == self.plan.sides[name].parallel:
+            return self.prepared[name]
+        with self._preparing:
+            if (name, job.parallel) not in self._other_layouts:
+                sides = case.sides | {name: case.sides[name].model_copy(update={"parallel": job.parallel})}
+                self._other_layouts[name, job.parallel] = prepare_side(
+                    case.model_copy(update={"sides": sides}),
+                    name,
+                    job.parallel.world_size,
+                    self.directory,
+                    self._choices,
+                )
+            return self._other_layouts[name, job.parallel]
 
     def _run(self, request: Request, cancel: threading.Event) -> Dump:
         if cancel.is_set():
@@ -191,7 +216,7 @@ class Runner:
         return dump
 
     def _train(self, request: Request, job: Job, cancel: threading.Event) -> Dump:
-        side = self.prepared[request.side]
+        side = self._prepared_for(job)
         reusable = not request.fresh and reuse.reusable(job, side)
         key = reuse.reuse_key(job, side, self._inputs_digest(job)) if reusable else None
         started = time.time_ns()

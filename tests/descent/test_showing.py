@@ -69,7 +69,7 @@ def test_a_repeating_fault_is_traced_in_its_first_and_last_layer_which_have_to_a
 ):
     def run(*requests):
         for request, programs in zip(requests, ([with_silu] * 2, [with_gelu, last]), strict=True):
-            keys = [Key(*each[:4]) for each in request.selection["trace"]]
+            keys = [Key(*each[:4]) for each in request.job["trace"]]
             assert ([key.name for key in keys], request.steps) == (["layers.0.mlp", "layers.4.mlp"], [1])
             for rank, (key, program) in enumerate(zip(keys, programs, strict=True)):
                 made = trace_of(program, *matrices)
@@ -90,7 +90,7 @@ def test_pairing_that_runs_out_of_time_leaves_the_finding_standing(trace_of, mat
     def run(*requests):
         for request, program in zip(requests, (with_silu, with_gelu), strict=True):
             made = trace_of(program, *matrices)
-            made.ends = dict.fromkeys([Key(*request.selection["trace"][0][:4])], *made.ends.values())
+            made.ends = dict.fromkeys([Key(*request.job["trace"][0][:4])], *made.ends.values())
             write_trace(tmp_path / request.side, 0, made)
         return [SimpleNamespace(path=tmp_path / request.side) for request in requests]
 

@@ -153,7 +153,7 @@ class Sides:
             if traced:
                 raise AlignError("numpy has no operations to trace")
             self.requests.append(request)
-            steps = request.steps, request.selection["steps"]
+            steps = request.steps, request.job["steps"]
             dump = self.train(request.folder, *steps, against=request.against, reweigh=request.reweigh)
             return [paired(open_dump(free[request.side == "torch"].path), dump)[1]]
 

@@ -1,0 +1,1 @@
+"""`align audit`: each side held against itself, in float64."""
