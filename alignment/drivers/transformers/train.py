@@ -11,8 +11,9 @@ from alignment.drivers import torch_runtime
 from alignment.drivers.anchors import print_anchors
 from alignment.drivers.aux_loss import AuxiliaryLoss
 from alignment.drivers.failures import done_by
-from alignment.drivers.progress import Ready, steps
+from alignment.drivers.progress import Ready
 from alignment.drivers.transformers import ranks
+from alignment.drivers.transformers.checkpoints import resumed_steps
 from alignment.errors import AlignError
 from alignment.patches.torch_topk import replace_topk, stable_topk
 from alignment.spec.job import IGNORED_LABEL, Batch, Job, Recipe
@@ -41,7 +42,7 @@ def _run(job: Job, ready: Ready, rank: int) -> None:
             replace_topk(module, "forward", stable_topk)
     wrapped, dp = ranks.spread(model, job), job.parallel.dp
     optimizer = _Optimizer(model, job.recipe)
-    for step in steps(job):
+    for step in resumed_steps(job, rank, model=model, optimizer=optimizer):
         batches = job.step_batches(step, job.recipe.pad_multiple or 1)
         for batch in batches[rank::dp]:
             _summed_loss(wrapped, batch, aux_loss, rank).backward()
@@ -96,6 +97,16 @@ class _Optimizer:
         ]
         betas = (recipe.adam_beta1, recipe.adam_beta2)
         self._adam = torch.optim.AdamW(groups, betas=betas, eps=recipe.adam_eps, weight_decay=recipe.weight_decay)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A wide weight is its own master, and is saved with the model."""
+        masters = [each.main_param for each in self._parameters if each.main_param.dtype != each.dtype]
+        return {"adam": self._adam.state_dict(), "masters": masters}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for own, master in zip(self.state_dict()["masters"], saved["masters"], strict=True):
+            own.copy_(master)
+        self._adam.load_state_dict(saved["adam"])
 
     def accumulate(self) -> None:
         for each in self._parameters:
