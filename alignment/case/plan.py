@@ -116,6 +116,8 @@ def problems_of(side: SidePlan, loaded: LoadedCase) -> list[str]:
         return []
     assert side.model
     if own := loaded.recipes.get(side.name):
+        if side.recipe.resume_after and "resume_after" not in BACKENDS[side.backend].features:
+            return [f"`{BACKENDS[side.backend].workflow}` does not support train.resume_after"]
         is_checked = side.parallel.vpp > 1 and own.has_equal_stages
         return list(pipeline_problems(side.parallel, side.model, side.recipe)) if is_checked else []
     layout = layout_problems(side.parallel, side.model, side.recipe)

@@ -99,7 +99,7 @@ def _refuse_unused_keys(case: Case, where: Path) -> None:
     if "data" in case.model_fields_set:
         raise AlignError(f"{where}: `data` has no effect, because the batches come from the recipe's own data")
     only_recipes = all(side.recipe for side in case.sides.values())
-    if only_recipes and (unused := sorted(case.train.changed().keys() - {"steps", "pad_multiple"})):
+    if only_recipes and (unused := sorted(case.train.changed().keys() - {"steps", "pad_multiple", "resume_after"})):
         raise AlignError(f"{where}: train.{unused[0]} has no effect on a recipe; set its key in the side's `options`")
 
 

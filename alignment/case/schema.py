@@ -68,7 +68,8 @@ class Side(Strict):
 
     @model_validator(mode="after")
     def _a_recipe_stands_alone(self) -> Self:
-        others = ("backend", "command", "model", "train", "optimizer", "parallel")
+        only_resumes = self.train.keys() == {"resume_after"}
+        others = ("backend", "command", "model", *["train"] * (not only_resumes), "optimizer", "parallel")
         if self.recipe and (unused := [key for key in others if key in self.model_fields_set]):
             raise ValueError(f"{unused[0]} has no effect on a side that is a recipe; `options` override its keys")
         return self

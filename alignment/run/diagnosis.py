@@ -17,6 +17,7 @@ from alignment.compare.modules import add_classes, key_of
 from alignment.compare.noise import Measured, arbitrate, nearer_truth
 from alignment.compare.origins import ranks_apart
 from alignment.compare.policy import Policy
+from alignment.compare.resumed import RESUME
 from alignment.compare.scalar_drift import CEILING, ScalarDrift, is_inherited, may_drift
 from alignment.compare.shares import is_share, reweighing
 from alignment.compare.verdict import Comparison, all_bitwise, decide
@@ -110,7 +111,14 @@ class Diagnostician:
         if differing := failing(rows):
             step, steps = differing[0].key.step, self._first_steps()
             self._find_origins(reference, other, steps if step in steps else [*range(1, step + 1)][-2:], diagnosis)
+        self._add_wrong_loads(reference, other, rows, diagnosis)
         return diagnosis
+
+    def _add_wrong_loads(self, reference: Dump, other: Dump, free: list[Row], diagnosis: Diagnosis) -> None:
+        """A side that did not load what it saved shows that by itself, also in a step that was not isolated."""
+        found = {row.key for finding in diagnosis.findings for row in finding.rows}
+        if rows := [row for row in free if row.problem == RESUME and row.key not in found]:
+            diagnosis.findings += self._origins(reference, other, rows)
 
     def _without_drift(self, reference: Dump, rows: list[Row], drift: ScalarDrift) -> list[Row]:
         """Where float32 scalars set the free runs apart, a captured tensor is judged from identical inputs instead."""
@@ -197,7 +205,8 @@ class Diagnostician:
                     finding.sides_at_fault = [side]
             diagnosis.findings.append(origin)
         # The free runs drift apart by flipped choices, which proves nothing; a NaN, hole or dtype in them still counts.
-        broken = [row for row in free if row.problem in ("nonfinite", "dtype") or row.status == "missing"]
+        self._add_wrong_loads(reference, other, free, diagnosis)
+        broken = [row for row in free if row.problem in ("nonfinite", "dtype", RESUME) or row.status == "missing"]
         if broken and not diagnosis.findings:
             diagnosis.findings = first_divergence(reference, other, broken, self._sides)
         diagnosis.isolated += [*logic, *native, *(row for row in diagnosis.rows if row.status == "waived")]

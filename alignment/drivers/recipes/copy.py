@@ -19,6 +19,7 @@ SHORT_RUN = "for a short run that writes only to its own folder"
 OVERRULED = "as the library itself sets it in bf16"
 CPU = "for a CPU"
 LAYOUT = "for the ranks that it ran on"
+RESUME = "for train.resume_after"
 SAME_BATCH = "for the same batch on both sides"
 
 

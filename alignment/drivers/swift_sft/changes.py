@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from alignment.drivers.recipes.copy import CPU, LAYOUT, LIFT, PRECISION, SAME_BATCH, SHORT_RUN, Copy
+from alignment.drivers.recipes.copy import CPU, LAYOUT, LIFT, PRECISION, RESUME, SAME_BATCH, SHORT_RUN, Copy
 from alignment.spec.job import Job
 
 _NO_TE = "for running without Transformer Engine"
@@ -18,6 +18,7 @@ def adapt(copy: Copy, job: Job) -> None:
     copy.set(SHORT_RUN, check_model=False, report_to=None, tensorboard_dir=None, val_dataset=None)
     soon = [key for key in ("save_steps", "eval_steps") if float(copy.get(key) or _NEVER) <= job.recipe.steps]
     copy.set(SHORT_RUN, save_strategy="steps", async_save=False, **dict.fromkeys(soon, _NEVER))
+    _resume(copy, job)
     _precision(copy, job)
     copy.set(_NO_TE, attention_backend="unfused", padding_free=False, tp_comm_overlap=False)
     copy.set(_NO_TE, masked_softmax_fusion=False, gradient_accumulation_fusion=False, apply_rope_fusion=False)
@@ -32,6 +33,16 @@ def adapt(copy: Copy, job: Job) -> None:
     copy.set(SAME_BATCH, packing=False, micro_batch_size=recipe.micro_batch_size)
     copy.set(SAME_BATCH, global_batch_size=recipe.microbatches * recipe.micro_batch_size)
     _layout(copy, job)
+
+
+def _resume(copy: Copy, job: Job) -> None:
+    """Each process of a run that resumes gets the recipe's own keys for saving, or for loading."""
+    if job.save_to:
+        copy.keys |= {"output_dir": str(job.save_to), "add_version": False, "save_steps": job.last_step}
+        copy.set(RESUME, no_save_optim=False, no_save_rng=False, save_safetensors=False)
+    if job.load_from:
+        copy.keys |= {"mcore_model": str(job.load_from / f"checkpoint-{job.first_step - 1}")}
+        copy.set(RESUME, finetune=False, no_load_optim=False, no_load_rng=False)
 
 
 def is_half_precision(copy: Copy, config: dict[str, Any]) -> bool:

@@ -17,6 +17,7 @@ from swift.megatron import MegatronSftArguments, megatron_sft_main
 from swift.megatron.trainers import MegatronTrainer
 
 from alignment.drivers.failures import done_by
+from alignment.drivers.megatron.checkpoints import require_position
 from alignment.drivers.progress import Ready
 from alignment.drivers.recipes import data
 from alignment.drivers.recipes.copy import OVERRULED, Copy, defaults_of
@@ -85,7 +86,7 @@ def _own(trainer: Any, batches: Iterator[dict[str, Any]]) -> Iterator[Row]:
 
 
 def _train_on_shared_batches(job: Job, ready: Ready) -> None:
-    done = itertools.count(1)
+    done = itertools.count(job.first_step)
 
     @functools.cache
     def batches(trainer: Any) -> Iterator[dict[str, Any]]:
@@ -105,10 +106,19 @@ def _train_on_shared_batches(job: Job, ready: Ready) -> None:
         return result
 
     @wrap(MegatronTrainer, "train_step")
-    def step(original: Callable[..., Any], trainer: Any, _: Any) -> Any:
+    def train_step(original: Callable[..., Any], trainer: Any, _: Any) -> Any:
+        step = next(done)
+        if job.load_from and step == job.first_step:
+            require_position(job, trainer.state.iteration)
         for wrapper in trainer.wrapped_models:
             wrapper.ddp_config.check_for_nan_in_grad = False  # a NaN is to be located, which a crash would prevent
         result = original(trainer, batches(trainer))
-        if next(done) == job.recipe.steps:
+        if step == job.recipe.steps:
             raise data.Enough
         return result
+
+    @wrap(MegatronTrainer, "save_checkpoint")
+    def save(original: Callable[..., None], trainer: Any) -> None:
+        original(trainer)
+        if job.save_to and trainer.state.iteration == job.last_step:
+            raise data.Enough
