@@ -44,7 +44,7 @@ class Backend:
 _MEGATRON = Preload(("alignment.drivers.megatron.on_cpu",), ("swift.utils.logger", "mcore_bridge.utils.logger"))
 _TRANSFORMERS = Preload(("alignment.drivers.transformers.train",))
 _PADDLE = Preload(("alignment.drivers.paddle.train",), ("paddle.hapi.logger",))
-_PADDLEFORMERS = Preload(("alignment.drivers.paddleformers.train",))
+_PADDLEFORMERS = Preload(("alignment.drivers.paddleformers.train",), _PADDLE.loggers)
 _SWIFT_SFT = Preload(("alignment.drivers.swift_sft.on_cpu",), _MEGATRON.loggers)
 _PADDLEFORMERS_CLI = Preload(("alignment.drivers.paddleformers_cli.train",), _PADDLE.loggers)
 _BALANCING = ("aux_loss_weight", "router_bias_update_rate")
@@ -54,13 +54,14 @@ BACKENDS = {
     "megatron": Backend(
         "torch", _MEGATRON, ("tp", "sp", "ep", "pp", "vpp", *_SHARDED), features=("recompute", *_BALANCING)
     ),
-    "transformers": Backend("torch", _TRANSFORMERS, extra_losses=False, features=("aux_loss_weight",)),
+    "transformers": Backend("torch", _TRANSFORMERS, _SHARDED, extra_losses=False, features=("aux_loss_weight",)),
     "paddle": Backend(
-        "paddle", _PADDLE, ("tp", "sp", "ep", "pp", "dp"), features=_BALANCING, own_code=("model", "optimizer")
+        "paddle", _PADDLE, ("tp", "sp", "ep", "pp", *_SHARDED), features=_BALANCING, own_code=("model", "optimizer")
     ),
     "paddleformers": Backend(
         "paddle",
         _PADDLEFORMERS,
+        _SHARDED,
         precisions=("lifted", "float32"),
         extra_losses=False,
         features=("aux_loss_weight",),

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import paddle
 
 from alignment.drivers.anchors import print_anchors
+from alignment.drivers.paddle.sharding import ShardedGradients, shard
 from alignment.drivers.progress import steps
 from alignment.errors import AlignError
 from alignment.reference.gradients import Gradients
@@ -26,10 +28,7 @@ def run(job: Job, mesh: Mesh, model: paddle.nn.Layer, forward: Forward) -> None:
     recipe, parameters = job.recipe, [each for each in model.parameters() if not each.stop_gradient]
     for name, parameter in model.named_parameters():
         parameter.holds_biases = name.endswith("bias")
-    gradients = Gradients(parameters, mesh)
-    optimizer = (
-        _paddles_own(parameters, job) if job.optimizer == "paddle" else AdamW(parameters, recipe, gradients.norm)
-    )
+    gradients, optimizer = _optimizer(parameters, job, mesh)
     multiple = recipe.pad_multiple or (2 * job.parallel.tp if job.parallel.sp else 1)
     schedule: Callable[..., Iterable[TokenLoss]] = partial(_in_turn, forward, gradients)
     if mesh.pp.size > 1:
@@ -42,7 +41,7 @@ def run(job: Job, mesh: Mesh, model: paddle.nn.Layer, forward: Forward) -> None:
             counted += main.labels
         grads = gradients.finish(mesh.pp.sum(mesh.dp.sum(paddle.to_tensor(counted))).item())
         for parameter, grad in zip(parameters, grads, strict=True):
-            if isinstance(optimizer, AdamW):
+            if job.optimizer != "paddle":
                 parameter.main_grad = grad
             else:
                 parameter._copy_gradient_from(grad)
@@ -60,6 +59,14 @@ def _in_turn(forward: Forward, gradients: Gradients, inputs: Sequence[Sequence[p
         objective.backward()
         gradients.accumulate()
         yield main
+
+
+def _optimizer(parameters: Sequence[paddle.Tensor], job: Job, mesh: Mesh) -> tuple[Gradients, Any]:
+    own = _paddles_own(parameters, job) if job.optimizer == "paddle" else None
+    if job.parallel.sharded_optimizer:
+        return (sharded := ShardedGradients(parameters, mesh)), shard(job, sharded, own)
+    gradients = Gradients(parameters, mesh)
+    return gradients, own or AdamW(parameters, job.recipe, gradients.norm)
 
 
 def _paddles_own(parameters: Sequence[paddle.Tensor], job: Job) -> paddle.optimizer.AdamW:
