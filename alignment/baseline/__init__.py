@@ -1,1 +1,1 @@
-"""Frozen fingerprints of a case, which say which side moved."""
+"""Baselines: stored fingerprints of a passing run, which say which side moved."""

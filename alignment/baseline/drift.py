@@ -32,7 +32,10 @@ def lines_of(dump: Dump, *, native: bool = False) -> Lines:
 
 
 def measure_drift(frozen: Lines, dump: Dump, wanted: Wanted, *, native: bool = False) -> Drift:
-    """Hold a dump against the lines for the steps that it ran. A tensor that is `wanted` and absent has moved."""
+    """Compare a dump with the baseline's lines for the steps that it ran.
+
+    A tensor that is `wanted` and absent counts as moved.
+    """
     named = [slot for slot in frozen if slot.kind not in SUMMARY_KINDS and not slot.name.endswith("*")]
     # Groups take only the tensors that the baseline knows, so that a tap added later does not disturb them.
     current = slots(dump, named)

@@ -1,4 +1,4 @@
-"""Short stand-ins for tensors, from which the distance to another run's can be estimated."""
+"""Short summaries of tensors, from which the distance to another run's tensors can be estimated."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def group_of(name: str) -> str:
 def slots(dump: Dump, named: Collection[Slot] | None = None) -> dict[Slot, list[Tensor]]:
     """The dump's tensors by line, in execution order.
 
-    `named` are the tensors with a line of their own, which groups take in other steps: by default, the first step's.
+    `named` are the tensors that have their own line, by default the first step's. Other steps group the same tensors.
     """
     keys = [key for key in (dump.tensors if named is None else named) if key.kind not in SUMMARY_KINDS]
     first = min((key.step for key in keys), default=0)

@@ -31,7 +31,7 @@ class Store:
         return self.folder / f"{self.case}.{side}.{machine_key(dump)}.tsv"
 
     def tensors(self, checksum: str, side: str) -> Path:
-        """Named after the baseline's checksum, so that tensors of an earlier freeze are never taken for its own."""
+        """Named after the baseline's checksum, so that an earlier baseline's tensors are never used by mistake."""
         return self.folder / "tensors" / f"{self.case}.{checksum}" / side
 
     def keep_tensors(self, checksum: str, side: str, dump: Dump) -> None:

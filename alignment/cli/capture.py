@@ -27,19 +27,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--last-step", type=_positive, metavar="N", help="record nothing after this step, not even losses")
     state = "keep Adam's state as these steps find it, to compare with a run that was resumed there"
     add("--optimizer-state", type=_steps, default=(), metavar="STEPS", help=state)
-    add("--ranks", type=_numbers, metavar="0,2-3", help="keep only these ranks' pieces, each under `rankN.`")
+    add(
+        "--ranks",
+        type=_numbers,
+        metavar="0,2-3",
+        help="keep only these ranks' shards, with names that start with `rankN.`",
+    )
     add("--include", action="append", metavar="GLOB", help="keep only these names; may be repeated")
     add("--exclude", action="append", default=[], metavar="GLOB", help="leave these names out; may be repeated")
     instead = parser.add_mutually_exclusive_group().add_argument
-    instead("--digests-only", action="store_true", help="keep digests, which can prove equal bits, in place of values")
-    instead("--sketch", action="store_true", help="keep sketches, which tell rounding from a fault, in place of values")
+    instead("--digests-only", action="store_true", help="keep only a hash of each tensor, which can prove equal bits")
+    instead("--sketch", action="store_true", help="keep only a short sketch of each tensor, to judge rounding")
     add("--lift", action="store_true", help="compute in float64; the command's recipe must be float32")
-    add("--isolate", metavar="DUMP", help="after each tap, carry on with that dump's tensor")
-    add("--te-off", action="store_true", help="build Megatron without Transformer Engine, and without a GPU if need be")
+    add("--isolate", metavar="DUMP", help="give each module the inputs that it has in this dump")
+    add(
+        "--te-off",
+        action="store_true",
+        help="build Megatron without Transformer Engine, and without a GPU if there is none",
+    )
     add("--pad-multiple", type=_positive, metavar="N", help="make ms-swift pad to a multiple of N")
     maps = f"a name map of your own, or one of {', '.join(BUNDLED)}; may be repeated"
     add("--names", action="append", default=[], metavar="FILE", help=maps)
-    add("--checkpoint", default="", metavar="DIR", help="name parameters by their values in this checkpoint")
+    add("--checkpoint", default="", metavar="DIR", help="name each parameter after its equal in this checkpoint")
     add("command", nargs="+", metavar="COMMAND", help="the training command, after --")
 
 

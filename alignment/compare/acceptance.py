@@ -70,7 +70,7 @@ def _waived(rows: Sequence[Row], policy: Policy) -> Iterator[Finding]:
 
 
 def _sort_origin(origin: Finding, known: Sequence[KnownDivergence], result: Sorted) -> None:
-    """An entry covers the parts of its own phase. Any other part fails, unless it is no more than their echo."""
+    """An entry covers the parts in its own phase. A part in another phase fails, unless it only follows from those."""
     covered: dict[KnownDivergence, list[Finding]] = {}
     left: list[Finding] = []
     unpaired = any(row.problem == UNPAIRED for row in origin.rows)

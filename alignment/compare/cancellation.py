@@ -1,7 +1,7 @@
-"""Gradients that are zero but for rounding, such as that of a bias which a softmax or a norm cancels.
+"""Gradients that are zero except for rounding, such as the gradient of a bias that a softmax or a norm cancels.
 
-It passes (`rule: zero`) if it is no larger than what rounding leaves of its module's weight gradient: 4e-12 of that in
-float64, 2e-6 in float32, and two roundings in 16 bits. The result lists these as untested.
+Such a gradient passes (`rule: zero`) if it is no larger than what rounding leaves of its module's weight gradient:
+4e-12 of that in float64, 2e-6 in float32, and two roundings in 16 bits. The result lists these as untested.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _FEWEST_FOR_A_PATTERN, _FEWEST_MAGNITUDES = 4, 12
 
 
 def are_related(a: Tensor, b: Tensor) -> bool:
-    """Whether one is a multiple of the other, or has its magnitudes. Two sides' noise never is, however small."""
+    """Whether one is a multiple of the other, or has the same magnitudes. That is never true of rounding noise."""
     if a.is_sketched or b.is_sketched:
         return factor_of(a, b, 0.1 * SLACK) is not None
     for slab in slabs(a.shape, SLAB_ELEMENTS):
@@ -48,7 +48,7 @@ def model_dtypes(dump: Dump) -> dict[str, str]:
 def excuse_zero_gradients(
     reference: Dump, other: Dump, rows: dict[Key, Row], proven: Container[Key] = ()
 ) -> Iterator[Row]:
-    """New rows for the failing gradients whose difference is only what rounding leaves of their neighbours' size.
+    """New rows for the failing gradients that differ only by rounding at the size of the gradients beside them.
 
     A real gradient can be that small too, as LoRA's are at first. So this needs a bias beside its module's weight,
     or float64, or a lifted run that has `proven` the gradient to be zero.
@@ -78,7 +78,7 @@ def excuse_zero_gradients(
             continue
         size = _peak(a, b) if beside_weight else max(_peak(a), _peak(b))
         if size <= floor * scale and not are_related(a, b):
-            error, detail = size / scale, "zero but for rounding: judged against the size of the gradients beside it"
+            error, detail = size / scale, "zero except for rounding: judged against the size of the gradients beside it"
             yield row._replace(status="rounding", rel_l2=error, rel_max=error, limit=floor, rule="zero", detail=detail)
 
 
@@ -89,7 +89,7 @@ def _modules_around(name: str) -> list[str]:
 
 
 def _peak(tensor: Tensor, minus: Tensor | None = None) -> float:
-    """The largest magnitude; 0 where it is unknown or not finite. Of a sketch, only the typical one is known."""
+    """The largest magnitude; 0 if it is unknown or not finite. A sketch gives only the typical magnitude."""
     if tensor.is_sketched or (minus and minus.is_sketched):
         return size if math.isfinite(size := typical_size(tensor, minus)) else 0.0
     if not tensor.has_values or not tensor.size:

@@ -1,4 +1,4 @@
-"""Differences that follow from another one even where isolation is at work, and so belong to its finding.
+"""Differences that follow from another one even in an isolated run, and so belong to that one's finding.
 
 Each of these is one finding, in `align diff` too:
 
@@ -37,7 +37,10 @@ _CLIP_FACTOR, _RATE = "optimizer.clip_factor", "optimizer.lr"
 def gather(
     tree: ModuleTree, rows: Sequence[Row], owners: dict[Key, str], waived: Sequence[Row] = (), *, isolated: bool
 ) -> list[Origin]:
-    """The origins of `rows`, each led by the row that shows its cause. `owners` is where each row would go alone."""
+    """Group `rows` into origins.
+
+    The first row of each origin shows its cause. `owners` has the module that each row would belong to by itself.
+    """
     found = _Gathering(tree, rows, owners, isolated=isolated)
     found.resumed()
     found.unpaired_parameters()
@@ -119,7 +122,10 @@ class _Gathering:
                 self._follows(key, leads[0])
 
     def objective(self, waived: Sequence[Row]) -> None:
-        """It is a finding only where none of its parts is. It then takes the gradients that a term adds."""
+        """A differing objective is a finding only if no recorded term differs.
+
+        That finding also takes the gradients that the extra term adds.
+        """
         objectives = [key for key, row in self._open.items() if is_objective(key) and row.status == "diverged"]
         for step in dict.fromkeys(key.step for key in objectives):
             own = [key for key in objectives if key.step == step]
@@ -140,7 +146,7 @@ class _Gathering:
                     self._follows(key, lead)
 
     def shares(self) -> None:
-        """Unless the other side was told to weigh its microbatches as the reference did, its gradients follow."""
+        """A wrong share also changes the gradients, unless the second side was made to use the first side's shares."""
         shares = [key for key, row in self._open.items() if is_share(key) and row.status == "diverged"]
         leads = {key.step: key for key in reversed(shares)}
         self._owners |= dict.fromkeys(shares, LOSS)
@@ -154,7 +160,7 @@ class _Gathering:
                 self._follows(key, lead)
 
     def _by_module(self, problem: str, modules_of: Callable[[Dump, Dump], dict[str, str]]) -> Iterator[Key]:
-        """Put the rows with that problem down to their modules, and yield each module's first."""
+        """Assign the rows with this problem to their modules, and yield the first row of each module."""
         if not (keys := [key for key, row in self._open.items() if row.problem == problem]):
             return
         modules = modules_of(*self._dumps) | modules_of(*self._dumps[::-1])
@@ -213,9 +219,10 @@ class _Gathering:
         return key.phase == "backward" and bool({key.name, self._owners[key]} & self._routers)
 
     def _undoes_the_share(self, row: Row) -> bool:
-        """Activation gradients are recorded relative to the main loss's, so another term's can seem to differ.
+        """Whether an activation gradient differs only by the ratio of the sides' microbatch shares.
 
-        That is a term which ignores the share, or one which follows it while only the main loss was reweighed.
+        Activation gradients are recorded relative to the main loss's. So those of another term seem to differ if that
+        term ignores the share, or if it uses the share while only the main loss was reweighed.
         """
         a, b = (dump.tensors[row.key] for dump in self._dumps)
         ratio = share_ratio(*self._dumps, row.key.step, row.key.micro)

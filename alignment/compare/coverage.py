@@ -1,4 +1,4 @@
-"""What a comparison did not test: the ways in which a pass can be hollow."""
+"""What a comparison did not test, which a pass must say."""
 
 from __future__ import annotations
 

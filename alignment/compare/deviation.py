@@ -1,4 +1,4 @@
-"""How a native tensor strays from its truth: how far, and whether in one direction."""
+"""How a native tensor differs from its own float64 result, its `truth`: how far, and whether in one direction."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ ENOUGH_ELEMENTS = 32  # to estimate a standard error from
 
 
 class Drift(NamedTuple):
-    """The part of the error that points one way, as a share of the truth's size."""
+    """The systematic part of the error, relative to the size of the float64 result."""
 
     size: float
     uncertainty: float  # its standard error, if the rest of the error is noise
@@ -38,7 +38,7 @@ class Deviation(NamedTuple):
 
 
 def deviation(native: Tensor, truth: Tensor) -> Deviation | None:
-    """None where the truth is all zero, or either is not finite."""
+    """None if the float64 result is all zero, or if either tensor is not finite."""
     boxes = list(slabs(truth.shape, SLAB_ELEMENTS)) if truth.size else []
     peak = max((float(np.abs(truth.read(box)).max()) for box in boxes), default=0.0)
     if not 0 < peak < math.inf:

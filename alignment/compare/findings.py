@@ -49,7 +49,7 @@ def origins(
 
 
 def _optimizer_parts(origin: Origin) -> list[Origin]:
-    """Isolation passes on the rate and the clip factor, so a wrong one explains no wrong update."""
+    """Isolation gives both sides the same rate and clip factor, so a wrong update is then a separate fault."""
     if origin.module != OPTIMIZER:
         return [origin]
     parts = group(origin.rows, (optimizer_part(row.key.kind, row.key.name) for row in origin.rows))
@@ -92,7 +92,7 @@ def first_divergence(reference: Dump, other: Dump, rows: Sequence[Row], sides: S
 
 
 def _independent_parts(origin: Origin, upstream: Upstream) -> list[Origin]:
-    """In free runs, a part of the optimizer stands alone only if no earlier difference can have made it."""
+    """Without isolation, a part of the optimizer is its own finding only if no earlier difference can cause it."""
     first, *later = _optimizer_parts(origin)
     alone = [part for part in later if not upstream.of(part)]
     taken = {row.key for part in alone for row in part.rows}

@@ -80,7 +80,7 @@ def _unequal_axes(a: Tensor, b: Tensor) -> list[int]:
 
 
 def _may_be_corrupted(row: Row, a: Tensor, b: Tensor) -> bool:
-    """Equal values under unequal digests are as suspect as a divergence."""
+    """Equal values with unequal digests may also mean that a file is damaged."""
     contradictory = row.status == "bitwise" and a.digest and b.digest and a.digest != b.digest
     return row.status == "diverged" or bool(contradictory and one_algorithm(a, b))
 
@@ -126,7 +126,10 @@ def _judge_pairs(pairs: list[Pair], limit: Limit, names: Names, precision: str) 
 
 
 def _dtypes_must_match(a: Tensor, b: Tensor, precision: str) -> bool:
-    """A narrower dtype on one side must not earn a wider limit. Stacks differ only in where a 16-bit run widens."""
+    """A narrower dtype on one side must not get a wider limit.
+
+    Stacks may differ only in where a 16-bit run uses float32.
+    """
     if a.key.kind in PARAMETER_KINDS:
         return True
     if not precision or not (is_float(a.dtype) or is_float(b.dtype)):
@@ -138,7 +141,7 @@ def _dtypes_must_match(a: Tensor, b: Tensor, precision: str) -> bool:
 def _judge_copies(
     dumps: tuple[Dump, Dump], pairs: list[Pair], rows: dict[Key, Row], limit: Limit, names: Names
 ) -> None:
-    """Lower the row of each tensor that ranks of one side should hold alike, and do not."""
+    """Fail a replicated tensor whose copies differ between ranks."""
     copies = [
         (pair, side, (tensor.part(used), tensor.part(copy)))
         for pair in pairs

@@ -41,10 +41,10 @@ def shared_precision(a: Dump, b: Dump) -> str:
 
 
 def limit_between(a: Dump, b: Dump) -> Limit:
-    """In a lifted run a narrower tensor is itself a difference, and must not earn a wider limit."""
+    """In a lifted run a narrower tensor is itself a difference, and must not get a wider limit."""
     return (lambda *_: LIFTED_LIMIT) if shared_precision(a, b) == "lifted" else default_limit
 
 
 def cancellation(dtype: str) -> float:
-    """What rounding leaves of a sum whose terms cancel, as a share of a like sum whose terms do not."""
+    """The rounding error of a sum whose terms cancel, relative to a similar sum whose terms do not."""
     return max(LIMITS[dtype] / 25, min(2 * roundoff(dtype), LIMITS[dtype]))

@@ -25,7 +25,7 @@ class Shortened:
     losses: list[dict[int, float]]  # of each side, whole
 
     def complete(self, result: Result, waived: list[str]) -> None:
-        """Count what has no row. A status is never omitted unless rows of the same term have it too."""
+        """Add the values that got no row to the result's counts. Each status of a term keeps at least one row."""
         if not (total := sum(map(sum, self.omitted.values()))):
             return
         result.compared += total
@@ -42,7 +42,10 @@ class Shortened:
 
 
 def shorten(a: Dump, b: Dump, limit: Limit) -> Shortened:
-    """Dumps of any other sort come back as they are. The reader of anchors has already set identical lines aside."""
+    """Keep only the logged numbers that can decide the verdict. Other dumps are returned as they are.
+
+    The reader of anchors has already left out identical lines.
+    """
     ours, theirs = a.tensors, b.tensors
     if not (isinstance(ours, ScalarTensors) and isinstance(theirs, ScalarTensors)):
         identical = a.info.get("identical_without_rows", 0) if a.format.startswith("anchor log") else 0

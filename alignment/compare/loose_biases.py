@@ -1,4 +1,4 @@
-"""A bias whose gradient is noise wanders under Adam, differently on each side, and takes its module's output along.
+"""Adam moves a bias whose gradient is only noise at random, so it and its module's output differ between the sides.
 
 Whatever cancels that gradient also cancels the offset, so it goes no further than the next module's input.
 

@@ -84,7 +84,7 @@ def measure(reference: Tensor, other: Tensor) -> Distance:
 
 
 def measure_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Distance]:
-    """`measure` for each pair, on all cores. A pair that `known_identical` vouches for is not read."""
+    """`measure` for each pair, on all cores. A pair for which `known_identical` is true is not read."""
     distances = [Distance(identical=True)] * len(pairs)
     large, alike = [], defaultdict(list)
     for number, (a, b) in enumerate(pairs):

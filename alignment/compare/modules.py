@@ -19,7 +19,7 @@ def key_of(finding: Finding) -> Key:
 
 
 def clearest_key(finding: Finding) -> Key:
-    """A tensor where the finding has one: it has more to pair than a loss term that happens to come first."""
+    """The finding's key to trace. A tensor is preferred to a loss, because it has more values to pair."""
     key = key_of(finding)
     alike = (row.key for row in finding.rows if (row.key.step, row.key.phase) == (key.step, key.phase))
     return next((each for each in alike if each.kind != "loss"), key) if key.kind == "loss" else key

@@ -1,6 +1,6 @@
 """Native precision, judged by measured noise: a side's distance from its own lifted run on the same inputs.
 
-A side is held to the other side's noise and never to its own, which a fault would widen.
+A side's limit comes from the other side's noise, because a fault would increase its own.
 
 That takes seven runs: both sides native, which may be `bitwise`; both lifted, for the logic of all steps and for the
 baseline; the second side native and isolated; and both lifted and isolated against the first side's native run. The
@@ -47,7 +47,7 @@ _LEAST_DRIFT = 1e-6  # float32 kernels approximate exp and rsqrt to a few roundi
 
 @dataclass(frozen=True)
 class Measured:
-    """A native dump and its truth: the same side, lifted, and given the same inputs at every tap."""
+    """A native dump and its truth: the same side in float64, given the same inputs at every module."""
 
     name: str
     native: Dump
@@ -165,7 +165,7 @@ class _Judged:
         return None
 
     def _drift(self, row: Row, sample: _Sample, usual: Sequence[tuple[float, float]], rounding: float) -> Row | None:
-        """Rounding errs in both directions alike. A fault has a direction."""
+        """Rounding errors go in both directions equally, while a fault has one direction."""
         quieter = min(l2 for l2, _ in usual)
         # A float32 tensor that was computed from 16-bit ones has their rounding, and shows it in its noise.
         floor = max(_LEAST_DRIFT, rounding, min(2 * quieter, self._run_roundoff))
@@ -184,7 +184,10 @@ class _Judged:
 
 
 def _judge_update(row: Row, a: Measured, b: Measured, apart: float) -> Row:
-    """Optimizers that both keep narrow moments have noise of their own. `apart` is what the truths' row reports."""
+    """Allow for the noise of optimizers that both keep their moments in a narrow dtype.
+
+    `apart` is the error between the two float64 runs.
+    """
     if row.status != "diverged":
         return row
     own = [Updates(side.truth, side.native, default_limit).judge(row) for side in (a, b)]

@@ -26,7 +26,7 @@ _FEW_MODULES = 3
 def locate(tree: ModuleTree, differing: Sequence[Row], waived: Sequence[Row] = ()) -> list[Origin]:
     """The independent origins among the differing rows of an isolated run.
 
-    Each row starts with its owner. The steps that follow reassign the rows which isolation cannot cut loose.
+    Each row starts with its owner. Later steps reassign the rows that depend on another origin despite isolation.
     """
     rows = _while_isolated(tree, differing)
     owners = {row.key: tree.owner(row.key) for row in rows}
@@ -70,7 +70,7 @@ def _nonfinite(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> Non
 
 
 def _absent(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
-    """Behind a cut in the graph no gradient arrives, and a layer that one side lacks has no tensors at all."""
+    """Assign missing tensors to their cause: a cut in the graph, or a layer that one side lacks."""
     absent = [row.key for row in rows if row.status == "missing" and row.problem != FROZEN]
     lacking = [key for key in absent if key.phase != "backward"]
     if lacking:
@@ -87,7 +87,7 @@ def _absent(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
 
 
 def _cut_inputs(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
-    """Where no gradient leaves a child, none is passed on in its place, and the parent's sum lacks it too."""
+    """If no gradient leaves a child, isolation cannot supply one, so the parent's gradients differ too."""
     absent = [row.key for row in rows if row.status == "missing" and row.key.kind == "input_grad"]
     cuts = {tree.enclosing(key.name): key.name for key in reversed(absent) if owners[key] == key.name}
     owners.update({key: cuts[owner] for key, owner in owners.items() if key.phase == "backward" and owner in cuts})
@@ -112,7 +112,7 @@ def _all_gradients(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) ->
 
 
 def _without_common_factor(rows: list[Row]) -> list[Row]:
-    """Where most of the first step's tensors are off by one factor, the others, which have a fault of their own."""
+    """If most tensors of the first step differ by one factor: the other tensors, which have their own fault."""
     rows = [row for row in rows if row.key.step == rows[0].key.step]
     usual = statistics.median(row.rel_l2 for row in rows)
 
@@ -124,7 +124,7 @@ def _without_common_factor(rows: list[Row]) -> list[Row]:
 
 
 def _unseen_inputs(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
-    """A child without an input tap sends its wrong gradient straight into its parent's."""
+    """If a child's input is not captured, its wrong gradient first shows in its parent's."""
     wrong = [owner for key, owner in owners.items() if key.phase != "update"]
     children = {tree.enclosing(owner): owner for owner in reversed(wrong) if owner not in tree.with_input}
     for key, owner in owners.items():
@@ -133,7 +133,7 @@ def _unseen_inputs(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) ->
 
 
 def _loss_terms(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
-    """A module's loss term may read untapped tensors of its parent, and so inherit the parent's fault."""
+    """A module's loss term may read its parent's uncaptured tensors, and so inherit the parent's fault."""
     forward = {key: owner for key, owner in owners.items() if key.phase == "forward"}
     wrong = {owner for key, owner in forward.items() if key.kind != "loss"}
     parents = {owner: tree.enclosing(owner) for owner in forward.values() if owner not in wrong}

@@ -1,4 +1,4 @@
-"""The rest of a tensor, apart from the masks and outliers that would otherwise set the scale of its error.
+"""Judging a tensor without its masks and outliers, which would otherwise set the scale of its error.
 
 The rest is judged alone, by its own size, where the first side has:
 
@@ -112,7 +112,10 @@ def cuts_of(tensor: Tensor) -> list[Cut]:
 
 
 def _fill_cut(counts: dict[int, int]) -> Cut | None:
-    """Values of one binade, far above two others or more. Few of them above many others are outliers instead."""
+    """Most values lie within one power of two, far above two or more others.
+
+    If only a few are that large, they are outliers instead.
+    """
     if len(counts) < 2:
         return None
     (top, filled), (lower, _), *_ = counts.items()

@@ -23,7 +23,7 @@ def is_buffer(name: str, *dumps: Dump) -> bool:
 
 
 def proven_absent(holder: Dump, lacking: Dump) -> dict[Key, str]:
-    """The problem of each tensor that only `holder` has, unless it may just not have been captured or paired."""
+    """Why each tensor that only `holder` has is absent on the other side, where the dumps prove the reason."""
     if not holder.parameters.keys() & lacking.parameters.keys():
         return {}
     problems = dict.fromkeys(frozen_modules(holder, lacking), FROZEN)
@@ -38,7 +38,10 @@ def proven_absent(holder: Dump, lacking: Dump) -> dict[Key, str]:
 
 
 def _are_paired(a: Dump, b: Dump) -> bool:
-    """Whether a name that is left over has no partner. Two of them may be one parameter, unless values say no."""
+    """Whether the pairing is complete, so that a name without a partner is really absent on the other side.
+
+    Unpaired names on both sides may be one parameter, unless their values were captured.
+    """
     left = [{name for name in x.parameters if name not in y.parameters} for x, y in ((a, b), (b, a))]
     if any(ONE_RANKS.match(name) for names in left for name in names):
         return False  # some of the ranks were not captured

@@ -38,13 +38,16 @@ class Waiver(Strict):
         return bound
 
     def covers(self, row: Row, gate: Gate) -> bool:
-        """Only a distance can be waived, never a NaN, a shape, a dtype or a choice."""
+        """A waiver covers only a distance, never a fault in shape, dtype or top-k choice, or a NaN."""
         fails = row.status == "diverged" or (row.status == "rounding" and gate == "bitwise")
         within = row.problem in _DISTANCE_PROBLEMS and row.error <= self.bound
         return fails and within and fnmatchcase(row.key.name, self.name)
 
     def is_needed_for(self, row: Row, gate: Gate) -> bool:
-        """A bound below the limit is about bits, and any other about a divergence."""
+        """Whether the waiver applies.
+
+        One whose bound is below the row's limit waives unequal bits, not a divergence.
+        """
         about_bits = row.status == "rounding" and (gate == "bitwise" or self.bound <= row.limit)
         return (about_bits or row.status in ("diverged", "waived")) and fnmatchcase(row.key.name, self.name)
 
@@ -111,7 +114,7 @@ class Policy:
         return row._replace(status="waived", detail=waiver.reason) if waiver else row
 
     def refusals(self, rows: Sequence[Row], accepted: Sequence[Row]) -> Iterator[str]:
-        """Each way in which the entries leave too little of these rows to call it a comparison."""
+        """Why the entries accept so much that a pass would mean nothing, if they do."""
         if not (self.waivers or self.known) or not (names := {row.key.name for row in rows}):
             return
         loose = [each.name for each in self.waivers if each.bound > _LOOSEST_BROAD_BOUND]
@@ -121,7 +124,7 @@ class Policy:
                 loose.append(each.name)
         if len(covered := _matching(names, loose)) > max(1, len(names) / 2):
             yield (
-                f"what the case accepts ({', '.join(loose)}) covers {len(covered):,} of the {len(names):,} names "
+                f"the case's entries ({', '.join(loose)}) cover {len(covered):,} of the {len(names):,} names "
                 f"compared, so a pass would mean nothing. Name fewer, or give each a bound of at most "
                 f"{_LOOSEST_BROAD_BOUND:g}"
             )

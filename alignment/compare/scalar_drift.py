@@ -73,7 +73,10 @@ class ScalarDrift:
         return limit
 
     def rows(self, isolated: Collection[int] = ()) -> list[Row]:
-        """The rows, with what they inherit judged again. Steps that are `isolated` need only be under the ceiling."""
+        """Judge the rows again, allowing for what they inherit.
+
+        `isolated` steps need only stay under the largest limit.
+        """
 
         def limit(a: Tensor, _: Tensor) -> float:
             return CEILING if a.key.step in isolated else self.limit(a.key)

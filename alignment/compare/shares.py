@@ -20,7 +20,7 @@ def is_share(key: Key) -> bool:
 
 
 def is_derived(key: Key) -> bool:
-    """Whether capturing worked the number out, so that its last bits say nothing about a module."""
+    """Whether the capture computed the number itself, so that its last bits say nothing about a module."""
     return is_objective(key) or is_share(key)
 
 
@@ -38,7 +38,7 @@ def share_ratio(reference: Dump, other: Dump, step: int, micro: int | None) -> f
 
 
 def reweighing(reference: Dump, other: Dump) -> tuple[tuple[int, int, float], ...]:
-    """(step, microbatch, factor) for each share of a lifted run that a factor would make the reference's."""
+    """(step, microbatch, factor) for each microbatch of a lifted run whose share differs from the first side's."""
     factors = []
     for key in filter(is_share, reference.tensors):
         ratio = share_ratio(reference, other, key.step, key.micro)

@@ -28,7 +28,7 @@ _SYSTEMATIC = 0.3
 def gradient_error(history: Sequence[Pair], limit: float, *, complete: bool) -> float:
     """The largest relative difference between the sides' gradients.
 
-    Those that were not captured earn a change the square root of the limit, as they do in a full comparison.
+    If gradients were not captured, the change may differ by the square root of the limit, as in a full comparison.
     """
     errors = [0.0 if complete else limit / _GAIN**2]
     for a, b in history:
@@ -70,7 +70,7 @@ def judge_change(row: Row, starts: Pair, ends: Pair, limit: float, stored: float
 
 
 def _visible(sketch: Merged) -> float:
-    """The share of a weight's norm that its ordinary elements may claim, where outliers make up most of it."""
+    """The fraction of a weight's norm that counts for its ordinary elements, if outliers make up most of the norm."""
     return min(1.0, share(MOST_DOMINANCE * sketch.rest.norm, sketch.whole.norm)) if sketch.outliers else 1.0
 
 

@@ -37,7 +37,7 @@ def updates_of(dump: Dump) -> list[Tensor]:
 
 
 def is_too_small(dump: Dump, end: Tensor) -> bool:
-    """Judged on the start of the tensor. A parameter that got no gradient there took no step to judge."""
+    """Tested on the tensor's first elements. If those got no gradient, there is no step to judge."""
     start, grad = start_of(dump, end.key), dump.tensors.get(end.key._replace(kind="grad"))
     if not (start and grad and end.is_measurable and grad.is_measurable and grad.shape == end.shape):
         return False

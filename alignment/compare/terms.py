@@ -1,4 +1,4 @@
-"""The terms that one side's objective has beyond the other's."""
+"""The loss terms that only one side's objective has."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ class Origin:
 
 
 class ModuleTree:
-    """The modules that are tapped in both dumps."""
+    """The modules that both dumps captured."""
 
     def __init__(self, reference: Dump, other: Dump) -> None:
         self.reference, self.other = reference, other
@@ -46,7 +46,7 @@ class ModuleTree:
         return self.enclosing(parameter) or parameter.rpartition(".")[0] or parameter
 
     def owner(self, key: Key) -> str:
-        """The module whose own code turned the tensors before this one into it."""
+        """The module whose own code computed this tensor from the earlier ones."""
         if key.kind in STATE_KINDS:
             return OPTIMIZER
         if stated := self.tensor(key).owner:

@@ -119,7 +119,7 @@ def _cause_kind(row: Row) -> str:
 
 
 def _blinds_isolation(row: Row, comparison: Comparison) -> bool:
-    """Whether nothing could be passed on from this row, so that it may stand for other faults too."""
+    """Whether isolation could not pass this tensor on, so that other faults may be hidden behind it."""
     lacking = row.status == "missing" and row.key.phase != "backward"
     return lacking or row.problem in ("nonfinite", "shape", "length") or row.key in comparison.ranks_apart
 
@@ -134,7 +134,7 @@ class _Reach:
 
     @classmethod
     def of(cls, accepted: Sequence[Row], comparison: Comparison) -> _Reach:
-        """No row without isolation, which alone can show that later differences are nothing but consequences."""
+        """Empty without isolation, because only isolation can show that later differences are just consequences."""
         rows = accepted if comparison.isolated else ()
         start = min((_place(row) for row in rows), default=(math.inf, 0))
         return cls(start, all(row.key.kind == "loss" for row in rows), any(row.status == "missing" for row in rows))

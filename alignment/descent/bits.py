@@ -16,7 +16,7 @@ class FirstUnequal(NamedTuple):
 
 
 def first_unequal(a: Parting, b: Parting) -> FirstUnequal | None:
-    """A difference in the code comes before one in a kernel, since only that can be mended."""
+    """A difference in the code is preferred to one in a kernel, since users can fix only the code."""
     pairs = [(x, y) for x in a.first for y in b.first if _is_same_call(a, x, b, y)]
     ours = [x for x in a.first if a.side[x].lines and not any(_alike(a, x, each) for each, _ in pairs)]
     theirs = [y for y in b.first if b.side[y].lines and not any(_alike(b, y, each) for _, each in pairs)]

@@ -1,4 +1,4 @@
-"""Causes that paired operations show. Each needs the two sides to part in one place, and to go on alike from there."""
+"""Causes that paired operations show. Each needs the sides to differ in one place, and to be alike after it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def shown_cause(a: Parting, b: Parting, error: float) -> Shown | None:
 
 
 def _only_first(parting: Parting) -> int | None:
-    """The first operation, if it is one line's, however often that ran: for each expert, or on each rank."""
+    """The first operation, if all first operations come from one line, which may run for each expert or rank."""
     side = parting.side
     calls = {(side[each].lines[:1], side.kind(each), side[each].constants) for each in parting.first}
     return parting.first[0] if len(calls) == 1 else None
@@ -101,7 +101,7 @@ def _other_constant(a: Parting, b: Parting) -> Shown | None:
 
 
 def _tap_behind(parting: Parting, number: int) -> str:
-    """The tap that passed on this value, if nothing has changed it since but its shape."""
+    """The captured tensor that this value comes from, if only its shape has changed since."""
     side = parting.side
     while side.kind(number) in PLAIN and len(side[number].operands) == 1:
         (number,) = side[number].operands
@@ -122,7 +122,7 @@ def _other_operand(a: Parting, b: Parting) -> Shown | None:
 
 
 def _scaled(a: Parting, b: Parting) -> Shown | None:
-    """One function is given values that differ by a factor, which it is too late to apply afterwards."""
+    """Both sides apply the same nonlinear function, to inputs that differ by a factor."""
     changes = [scaling(each).changes for each in (a, b)]
     if not all(changes) or not all(p.sharing.is_proportional(each) for p in (a, b) for each in p.first):
         return None
@@ -141,7 +141,7 @@ def _ends_with(b: Parting, a: Parting, value: int) -> bool:
 
 
 def _extra(a: Parting, b: Parting) -> Shown | None:
-    """`a` does one thing more to a shared value, and then what `b` does to it at once."""
+    """`a` applies one extra operation to a shared value, and then continues as `b` does."""
     if (x := _only_first(a)) is None or a.side[x].scale or len(given := a.operands(x)) != 1:
         return None
     kind, is_filter = a.side.kind(x), bool(len(a.side.dropped(x)))

@@ -1,4 +1,4 @@
-"""Operations as places in source files. The text is copied into the result, since files change and reports travel."""
+"""Operations as source lines. The code is copied into the result, since files change and reports are read elsewhere."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Code:
         return Place(file=line.file, line=line.number, op=spoken(name), code=text.strip())
 
     def places(self, likely: Sequence[Operation], possible: Iterable[Operation]) -> list[Place]:
-        """One for each line. The best one's caller counts too, since a helper may have been given the wrong thing."""
+        """One place for each source line. The caller of the best line counts too: it may pass a wrong argument."""
         best = next((each for each in likely if each.lines), Operation(""))
         callers = [replace(best, lines=(line,)) for line in best.lines[1:]]
         if best.lines and not (best.shape or best.operands):  # a Python number, from arguments that no trace shows

@@ -1,4 +1,4 @@
-"""Values that one side keeps the gradient from, and the other does not."""
+"""Values that only one side detaches from the graph."""
 
 from __future__ import annotations
 

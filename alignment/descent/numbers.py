@@ -14,7 +14,7 @@ _GLANCE = 256  # elements, which rule out most arrangements
 
 
 def telling(values: np.ndarray, *, round_too: bool = False) -> np.ndarray:
-    """The distinct magnitudes, sorted. Zeros and masks say nothing, and mostly nor do a few round numbers."""
+    """The distinct magnitudes that can identify a tensor, sorted: no zeros, no masks, and usually no round numbers."""
     if values.dtype.kind != "f":
         return np.empty(0)
     flat = values.reshape(-1).astype(np.float64)
@@ -74,7 +74,10 @@ def _forms(tensor: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def pattern(values: np.ndarray) -> tuple[np.ndarray, tuple[tuple[float, float], ...]]:
-    """A mask or indices in one form, and each value's share. A mask may state what it keeps or what it hides."""
+    """A mask or indices in a standard form, and how often each value occurs.
+
+    A mask and its inverse get the same form.
+    """
     found, counts = np.unique(values, return_counts=True)
     shares = np.round(counts / counts.sum(), 9).tolist()
     if len(found) <= 2:

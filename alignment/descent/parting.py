@@ -1,4 +1,4 @@
-"""Where one side's computation parts from the other's."""
+"""Where one side's computation starts to differ from the other's."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from alignment.descent.sharing import Sharing
 class Parting:
     """Found by walking back from the tensor that differs, until each path meets a value that both sides have.
 
-    So two ways of computing one value, such as a fused kernel and its steps, draw no attention.
+    So two ways of computing one value, such as a fused kernel and its steps, are not reported.
     """
 
     def __init__(self, sharing: Sharing, *, backward: bool = False) -> None:
@@ -26,7 +26,10 @@ class Parting:
         self.first.sort(key=self.is_doubtful)
 
     def _of_backward(self) -> set[int]:
-        """The forward pass was right, so what it kept for the backward pass is not in question. Plain factors are."""
+        """The operations that can be at fault in a backward pass.
+
+        The forward pass was right, so the tensors that it saved are left out. Scalar factors stay in.
+        """
         side, found = self.side, set(self.side.gradients)
         factors: set[int] = set()
         for number, each in side.operations.items():
@@ -45,7 +48,7 @@ class Parting:
         )
 
     def is_doubtful(self, number: int) -> bool:
-        """A side may apply a constant factor earlier than the other does, or read something that it does not need."""
+        """Whether the operation may be harmless: it only moves data, or applies a factor before the other side."""
         side, operation = self.side, self.side[number]
         if not operation.lines or (side.kind(number) in MOVES and side.moves(number)):
             return True
@@ -65,7 +68,10 @@ class Parting:
         return self.side.is_discrete(number) and not self.sharing.is_arranged_alike(number)
 
     def chosen_from(self, choices: Iterable[int], *, also_alike: bool = False) -> list[int]:
-        """The numbers behind those masks and indices that the other side lacks, or behind all of them."""
+        """The values from which the masks and indices were computed.
+
+        Without `also_alike`, only for the masks and indices that the other side lacks.
+        """
         side = self.side
         discrete = self.walk(choices, side.is_discrete if also_alike else self._is_unlike)
         return [each for number in discrete for each in side[number].operands if not side.is_discrete(each)]
@@ -91,7 +97,7 @@ class Parting:
 
     @property
     def edge(self) -> list[int]:
-        """What the first operations were given. With none, the sides differ only in where their numbers stand."""
+        """The operands of the first differing operations. If there are none, only the order of the numbers differs."""
         return [each for number in self.first for each in self.side[number].operands] or self.side.ends
 
     @functools.cached_property

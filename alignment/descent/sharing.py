@@ -91,7 +91,7 @@ class Sharing:
 
     @functools.cached_property
     def _pool(self) -> np.ndarray:
-        """What only moves numbers adds none."""
+        """All numbers that the other side computed, sorted. Operations that only move data add none."""
         theirs = self.theirs
         made = [n for n, each in theirs.operations.items() if not self._only_repeats(n, each)]
         constants = [np.abs(each.constants) for each in theirs.operations.values()]
@@ -115,7 +115,10 @@ class Sharing:
         return False
 
     def _drops_alike(self, number: int) -> bool:
-        """All numbers of a masked tensor are in the unmasked one. The other side has to have them without the rest."""
+        """Whether the other side masks the same numbers.
+
+        Finding the kept numbers is not enough, since an unmasked tensor has them too.
+        """
         dropped, kept = self.ours.dropped(number), self.ours.numbers(number)
         if not len(dropped) or self._thinning:
             return True

@@ -1,4 +1,4 @@
-"""Which operations to look at, once it is known where the sides part.
+"""Which operations to look at, once it is known where the sides start to differ.
 
 Sets of numbers hide a wrong order, sign or index until something is computed from it. So the first operation that
 gives new numbers may be innocent, and the moves, masks and indices that feed it are suspects too.
@@ -84,7 +84,7 @@ def possible(ours: Parting) -> Iterator[int]:
 
 
 def scaling(ours: Parting) -> Scaling:
-    """What follows those first operations whose results are the other side's times a constant."""
+    """The operations that follow a first operation whose result is the other side's times a constant."""
     side, is_proportional = ours.side, ours.sharing.is_proportional
     reached, found = set(filter(is_proportional, ours.first)), Scaling([], [])
     for each in ours.own:
@@ -100,7 +100,7 @@ def scaling(ours: Parting) -> Scaling:
 
 
 def _misplaced(ours: Parting, theirs: Parting) -> list[int]:
-    """The moves behind each operand that the other side's first operations do not get in that arrangement."""
+    """The operations that rearranged an operand, if the other side has that operand in another arrangement."""
     side, sharing = ours.side, ours.sharing
 
     def is_move(each: int) -> bool:
@@ -141,7 +141,10 @@ def _used(parting: Parting) -> list[int]:
 
 
 def _choosing(ours: Parting, theirs: Parting) -> tuple[list[int], list[int]]:
-    """The operations that make a mask or indices which the other side does not use; the bookkeeping apart."""
+    """The operations that make a mask or indices which the other side does not use.
+
+    Those that only do bookkeeping are returned separately.
+    """
     side, sharing, others = ours.side, ours.sharing, _used(theirs)
     used = [each for each in _used(ours) if not sharing.is_arranged_alike(each, others)]
     for each in used:  # it grows: a cast or reshape of a mask is that mask

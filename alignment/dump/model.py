@@ -41,7 +41,7 @@ def parse_sizes(values: object) -> Shape:
 
 
 def parse_shape(values: object) -> Shape:
-    """A shape from a file. A zero among its sizes does not excuse the others from being ones that numpy can hold."""
+    """A shape from a file. Each size must fit numpy's limits, even if another size is zero."""
     shape = parse_sizes(values)
     if len(shape) > MAX_AXES or math.prod(filter(None, shape)) > MAX_ELEMENTS:
         raise ValueError(f"the shape {values!r:.80} exceeds the limit of {MAX_AXES} axes or {MAX_ELEMENTS:,} elements")
@@ -137,7 +137,7 @@ class Tensor:
 
     @property
     def is_measurable(self) -> bool:
-        """Whether every piece has values or a sketch, so that a distance can be had."""
+        """Whether every piece has values or a sketch, so that a distance can be measured."""
         return all(piece.storage is not None or piece.sketch for piece in self.pieces)
 
     @property
@@ -164,7 +164,7 @@ class Tensor:
         return Tensor(self.key, self.dtype, piece.shape, [alone], self.native, self.sequence_axes, self.owner)
 
     def cropped(self, shape: Shape) -> Tensor:
-        """The leading corner of the tensor, to which the pieces' digests and sketches no longer apply."""
+        """The start of the tensor along each axis. The pieces' digests and sketches do not apply to it."""
         pieces = [replace(piece, digest=None, sketch=None) for piece in self.pieces]
         return replace(self, shape=shape, pieces=pieces, copies=[])
 

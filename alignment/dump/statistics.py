@@ -1,4 +1,4 @@
-"""One tensor summed up, a slab at a time."""
+"""Summary statistics of one tensor, computed a slab at a time."""
 
 from __future__ import annotations
 

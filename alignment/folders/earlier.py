@@ -23,7 +23,7 @@ def stamp() -> str:
 
 
 def _has_format(path: Path, name: str) -> bool:
-    """By the start of the file, so that one which is cut short is still known."""
+    """Judged by the start of the file, so that a truncated file is still recognised."""
     try:
         with path.open("rb") as file:
             return f'"format":"{name}"'.encode() in b"".join(file.read(200).split())

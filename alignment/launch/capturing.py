@@ -1,4 +1,4 @@
-"""Capturing a user's command: the variables that lead us into its processes, and completing their dump."""
+"""Capturing a user's command: the variables that load the capture into its processes, and completing the dump."""
 
 from __future__ import annotations
 

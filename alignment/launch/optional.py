@@ -19,7 +19,7 @@ _LOOK = f"import importlib.util, sys; sys.exit(0 if importlib.util.find_spec(sys
 
 
 def absent_package(case: Case) -> str | None:
-    """Only if it is surely absent, and nobody has asked for it. In any doubt the case runs, and fails if it must."""
+    """A package that is certainly absent and that nobody asked for. In any doubt the case runs, and may fail."""
     for name, side in case.sides.items():
         package = BACKENDS[side.backend].gpu_package if side.backend else ""
         if package and not (case.launch.hooks or case.launch.container or _is_pinned(package)):

@@ -21,7 +21,7 @@ _MOST_IDLE = 6  # each holds up to 1 GiB
 
 
 class CannotFork(Exception):
-    """The reason. It is no error: the worker starts as a new process instead."""
+    """Its message is the reason. This is not an error: the worker starts as a new process instead."""
 
 
 class Outdated(CannotFork):

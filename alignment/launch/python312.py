@@ -1,4 +1,4 @@
-"""Find or get Python 3.12, the version that the pinned environments are for.
+"""Find or get Python 3.12, the version that the environments need.
 
 build.sh runs this file before anything is installed, as `python3 -I python312.py UV FOLDER`, so it imports only the
 standard library and runs on Python 3.8.

@@ -1,4 +1,4 @@
-"""The Torch and Paddle environments, made from the pinned lists in requirements/.
+"""The Torch and Paddle environments, made from the lists of released versions in requirements/.
 
 The lists hold every dependency, by name and exact version, and are installed without resolving. Each environment's
 stamp records its state and the digest of its list. `align setup` then does this:
@@ -105,7 +105,7 @@ class Environment:
         return validate(Stamp, read_json_object(path), path) if path.exists() else None
 
     def problem(self) -> str | None:
-        """Why no side should train here, with the command that mends it."""
+        """Why no side should train here, with the command that fixes it."""
         stamp = self.stamp()
         if not self.python.exists():
             return f"there is no {self.framework} environment: run `align setup`"

@@ -89,7 +89,7 @@ class Supervisor:
                 write_atomic(Path(self.orders.log_dir, "launcher.log"), output)
 
     def _wait_for_the_cause(self, cancel: threading.Event) -> None:
-        """No rank is stopped meanwhile, so the one that the others lost still ends in its own way."""
+        """No rank is stopped during this wait, so the rank that failed first can still report its own error."""
 
         def all_ended() -> bool:
             return all(rank.ended for rank in self.ranks)

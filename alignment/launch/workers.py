@@ -109,7 +109,7 @@ def _launch(
 
 
 def _fork_node(launch: Supervisor, timeout: float, cancel: threading.Event, *, second: bool) -> bool:
-    """Whether it was forked. Whatever is wrong with a parent costs only time: new processes meet it too, and say so."""
+    """Whether it was forked. If the parent has a problem, new processes start instead and report that problem."""
     side, deadline = launch.side, time.monotonic() + timeout
 
     def keep_waiting() -> None:

@@ -1,4 +1,4 @@
-"""How an activation's axes lie against the reference's: sequence first, flat tokens, heads first, channels first.
+"""The order of an activation's axes, compared with the first side's: sequence, heads or channels first, or flat tokens.
 
 An activation with the same name and shape on both sides is never rearranged. Its axes are found by value only under a
 name that was discovered, or with another shape of the same size.

@@ -1,4 +1,4 @@
-"""Whether a held tensor has a source tensor's values, though their dtypes may differ."""
+"""Whether a rank's tensor has the values of a source tensor, though their dtypes may differ."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def narrower(one: str, other: str) -> str:
 
 
 def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
-    """As float32, in C order, with one zero."""
+    """As float32, in C order, and with 0.0 in place of -0.0."""
     with np.errstate(all="ignore"):
         return np.ascontiguousarray(decode(encode(values, dtype), dtype), np.float32) + np.float32(0)
 

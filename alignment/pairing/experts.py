@@ -1,4 +1,4 @@
-"""Experts of a plain model that get their tokens in another order than the reference's, or get other tokens too.
+"""Experts that get their tokens in a different order than on the first side, or that also get other tokens.
 
 Their rows cannot be compared one by one. Their parameters' gradients and the module around them still are.
 """

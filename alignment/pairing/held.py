@@ -1,4 +1,4 @@
-"""A rank's parameters while they are being placed, and where in the source each is taken to lie."""
+"""A rank's parameters during pairing, and where each one is thought to lie in the source."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Placed(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Where a unit lies in a source tensor, or some of its lines do. A vector counts as a matrix of one row."""
+    """Where a unit, or some of its rows or columns, lies in a source tensor. A vector counts as one row."""
 
     source: str
     plane: int | None = None  # along the first axis of a source that is a stack
@@ -95,7 +95,7 @@ class Entry:
 
 @dataclass(eq=False)
 class Unit:
-    """What is placed as one: an entry, or one plane of an entry that is a stack."""
+    """What is paired as a whole: an entry, or one matrix of an entry that is a stack of matrices."""
 
     entry: Entry
     plane: int | None = None
@@ -141,7 +141,7 @@ class Claims:
         return [unit for part in parts for taken, unit in self._taken.get(part.source, ()) if part.overlaps(taken)]
 
     def rivals(self, unit: Unit, parts: Parts) -> list[Unit]:
-        """Sites of one name are pieces or copies of one tensor, so they may share the place that the name gives."""
+        """Sites of one name are shards or copies of one tensor, so they may share the place that the name gives."""
         holders = self.holders(parts)
         whole = all(part.ours is None for part in parts)
         return [

@@ -1,4 +1,4 @@
-"""Placing what its values cannot place: by its weight, its module, its numbers, its name, and last its order."""
+"""Pairing parameters that their values cannot identify: by their weight, module, numbers or name, and last by order."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def _bias_parts(weight: Unit, bias: Entry, source: Mapping[str, Tensor]) -> Part
 def by_name(
     entries: Sequence[Entry], among: Sequence[Entry], source: Mapping[str, Tensor], rename: Callable[[str], str]
 ) -> None:
-    """An entry takes the name that it has in the source's name for its module, whatever its shape and values."""
+    """Pair an entry by its own name within the source's matching module, whatever its shape and values."""
     claims = Claims(units_of(entries))
     for entry in (entry for entry in among if not entry.parts):
         name = rename(entry.name)

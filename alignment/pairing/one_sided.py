@@ -1,4 +1,4 @@
-"""Taps that only one side has. They are listed and are no fault, unless their absence could be one.
+"""Captured tensors that only one side has. They are listed, and fail only if their absence could be a fault.
 
 That covers an activation, batch field, loss term or optimizer scalar which the other side has in no step, if both dumps
 have the parameters' gradients or share an activation. Isolation leaves these taps alone too. Never left out are
@@ -33,7 +33,7 @@ def set_aside(a: Dump, b: Dump) -> tuple[Dump, Dump]:
 
 
 def set_experts_aside(a: Dump, b: Dump) -> tuple[Dump, Dump]:
-    """Only where the parameters' gradients are there to speak for them."""
+    """Only if the parameters' gradients were captured, since those still test the experts."""
     if not all(any(key.kind == "grad" for key in dump.tensors) for dump in (a, b)):
         return a, b
     taps, which = unlike_taps(a, b), "of {}'s experts, which get their tokens in another order or number"
@@ -86,7 +86,7 @@ def side_name(dump: Dump, other: Dump) -> str:
 
 
 def spoilt(tensors: Iterable[Tensor], side: str) -> list[LeftOut]:
-    """A NaN is no less a fault for having nothing to be compared with."""
+    """A NaN is a fault even in a tensor that the other side does not have."""
     first = next(filter(_has_nan, tensors), None)
     return [LeftOut(f"{side} has a NaN or Inf in {first.key}, which was not compared", True)] if first else []
 

@@ -1,4 +1,4 @@
-"""From a place that was found to the sites that record a tensor there."""
+"""Turning the place that pairing found for a tensor into the sites that record it there."""
 
 from __future__ import annotations
 

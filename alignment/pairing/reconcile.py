@@ -1,4 +1,4 @@
-"""Where names and values disagree. A fault must stay a fault, and only a convention may be discovered away."""
+"""What to do when names and values disagree. Pairing may undo a difference of convention, but never a fault."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _families(units: Sequence[Unit]) -> list[list[Unit]]:
 
 
 def _arrangement(unit: Unit) -> Hashable:
-    """What is left of a unit's place without the numbers of layers and experts."""
+    """A unit's place in the source, without the numbers of layers and experts."""
     return tuple((template(part.source), part.plane is None, *part[2:]) for part in unit.parts)
 
 
@@ -107,7 +107,7 @@ def _coincidences(units: Sequence[Unit], known: Sequence[Unit]) -> set[Unit]:
 
 
 def _is_renumbered(voters: Sequence[Unit], source: Mapping[str, Tensor]) -> bool:
-    """Whether a rank counts from 0 the layers or experts that it has from further on in the source."""
+    """Whether a rank numbers its layers or experts from 0, although they start later in the source."""
     if any(len(unit.parts) > 1 or template(unit.parts[0].source) != template(unit.entry.name) for unit in voters):
         return False
     if any(len(unit.numbers) != len(unit.parts[0].numbers) for unit in voters):
@@ -132,7 +132,7 @@ def _is_convention(unit: Unit, voters: int, *, turned: bool, torn: bool) -> bool
 
 
 def drop_repeats(units: Sequence[Unit]) -> None:
-    """No two units may have one place. The one keeps it that names or numbers speak for."""
+    """Two units may not have the same place. The unit whose name or numbers fit that place keeps it."""
     claims = Claims(unit for unit in units if unit.entry.stands)
 
     def doubt(unit: Unit) -> tuple[bool, bool]:
@@ -145,7 +145,7 @@ def drop_repeats(units: Sequence[Unit]) -> None:
 
 
 def follow_majority(units: Sequence[Unit]) -> None:
-    """Arrange a unit like the rest of its family, where that only permutes what the odd ones have taken."""
+    """Arrange the exceptions in a family like the majority, if that only reorders the places that they have taken."""
     turned = 2 * sum(map(_is_turned, units)) > sum(len(unit.shape) == 2 for unit in units if unit.parts)
     wanted: dict[Unit, Parts] = {}
     for family in _families([unit for unit in units if unit.how == BY_VALUE]):
@@ -172,7 +172,7 @@ def follow_majority(units: Sequence[Unit]) -> None:
 
 
 def keep_order(units: Sequence[Unit]) -> None:
-    """Layers and experts keep their order under any names, so two that have each other's weights are a fault."""
+    """Layers and experts keep their order under any names, so two with swapped weights are a fault."""
     groups = collections.defaultdict(list)
     for unit in (unit for unit in units if unit.how != BY_NAME):
         for at, part in enumerate(unit.parts):

@@ -1,4 +1,4 @@
-"""A finished dump under another's names and layouts, by the rules that apply inside a trainer."""
+"""Giving a finished dump the names and layouts of another dump, by the same rules as inside a trainer."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ GRADIENTS = ("output_grad", "input_grad")
 
 
 def has_token_losses(dump: Dump) -> bool:
-    """By the labels, which no filter leaves out."""
+    """Judged by the labels, which are always captured."""
     return any(key[2:] == ("batch", "labels") for key in dump.tensors)
 
 

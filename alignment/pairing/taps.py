@@ -1,4 +1,4 @@
-"""Activations against a reference run: which of its taps a tap is, and how their axes lie."""
+"""Pairing activations with those of the first side: which tensor is which, and in what order its axes are."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ class Taps:
         return near[0] if free else None
 
     def _choose(self, ours: np.ndarray, theirs: np.ndarray, options: list[Axes]) -> Axes:
-        """Where a fault has made the values unlike, go by an earlier tap of these shapes, or by the shapes alone."""
+        """If a fault has changed the values, follow an earlier tensor of these shapes, or else the shapes alone."""
         best, far = closest(ours, theirs, options)
         if far < _RELATED:
             self._learned[ours.shape, theirs.shape] = best

@@ -41,7 +41,7 @@ def numbers(name: str) -> tuple[int, ...]:
 
 
 def template(name: str) -> str:
-    """What the name has in common with its like in other layers and experts."""
+    """What the name has in common with the same parameter's name in other layers and experts."""
     return ".".join("*" if step.isdecimal() else step for step in name.split("."))
 
 
@@ -73,7 +73,7 @@ def _words(name: str) -> frozenset[str]:
 
 
 def likeness(one: str, other: str) -> tuple[int, float]:
-    """The steps that two names start with alike, and the share of their other words, where that is over half."""
+    """How many leading parts two names share, and the fraction of their other words that match, if over half."""
     a, b = one.split("."), other.split(".")
     depth = next((i for i, (x, y) in enumerate(zip(a[:-1], b[:-1], strict=False)) if x != y), min(len(a), len(b)) - 1)
     ours, theirs = _words(".".join(a[depth:])), _words(".".join(b[depth:]))

@@ -1,4 +1,4 @@
-"""The keys that no setting reads. Each has no effect, cannot change the answer, or leaves the check open."""
+"""The keys that no setting reads. Each has no effect, cannot change the answer, or makes the check incomplete."""
 
 from __future__ import annotations
 

@@ -89,7 +89,7 @@ _HARMLESS = {"seed", "padding_free", "deterministic_mode", "use_accuracy_compati
 
 
 def is_overruled(difference: Difference, stack: Stack, settled: Mapping[str, Any]) -> bool:
-    """Whether a library ignores its recipe's key, for a value in `settled` that happens to be the other side's."""
+    """Whether a library replaces its recipe's value with one in `settled` that equals the other side's."""
     key = _KEYS.get(difference.name, {}).get(stack, "").rpartition(".")[2]
     return key in settled and all(each.value == settled[key] for who, each in difference.values.items() if who != stack)
 

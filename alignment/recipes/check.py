@@ -1,4 +1,4 @@
-"""Holding two recipes against each other, setting by setting."""
+"""Comparing two recipes, setting by setting."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ def _applies(name: str, a: Settings, b: Settings, model: Config) -> bool:
 
 
 def _doubt_without_config(name: str, recipes: tuple[Recipe, Recipe]) -> str | None:
-    """Two defaults differ that matter only to some models. A recipe that sets one shows that this is such a model."""
+    """For two different defaults that matter only to some models. If a recipe sets the key, it matters to this one."""
     key, part = {
         "router_bias_rate": ("moe_router_bias_update_rate", "routers with a selection bias"),
         "indexer_loss_weight": ("dsa_indexer_loss_coeff", "an indexer"),

@@ -37,7 +37,7 @@ def require_files(recipe: Recipe) -> None:
 def compare_files(recipes: Mapping[str, Recipe], equal_rows: int = 0) -> tuple[list[Finding], list[str]]:
     """The first sample whose text differs; or else what could not be compared.
 
-    `equal_rows` came out alike on both sides. Files that differ among those only spell their samples differently.
+    The first `equal_rows` rows were equal on both sides. A difference among those is only one of file format.
     """
     ours, theirs = names = [entries(recipe) for recipe in recipes.values()]
     if ours == theirs:

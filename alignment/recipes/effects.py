@@ -100,7 +100,7 @@ def first_step(name: str, paddle: Settings, swift: Settings) -> int:
 
 
 def _rate(settings: Settings, step: int) -> float:
-    """Exact enough to tell where two schedules part. All but the constant one start to fall right after warm-up."""
+    """Exact enough to tell where two schedules start to differ. All except the constant one fall after warm-up."""
     values = (
         settings[name].value if name in settings else 0
         for name in ("learning_rate", "warmup_steps", "min_lr", "decay_steps")

@@ -1,4 +1,4 @@
-"""What a PaddleFormers recipe comes to. A setting that has no effect is left out."""
+"""The effective settings of a PaddleFormers recipe. A setting that has no effect is left out."""
 
 from __future__ import annotations
 

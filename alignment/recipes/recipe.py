@@ -73,7 +73,10 @@ class Recipe:
     def __init__(
         self, path: Path, stack: Stack | None = None, options: Mapping[str, Any] = {}, folders: Sequence[Path] = ()
     ) -> None:
-        """Without a `stack`, its keys tell. `options` override them, and relative paths are sought in `folders`."""
+        """Without a `stack`, the keys decide it.
+
+        `options` override keys, and relative paths are looked up in `folders`.
+        """
         self.path, self.raw = path, anchored(_overridden(read_yaml_mapping(path), options, path), folders)
         self.stack = stack = stack or stack_of(self.raw, path)
         self.given, self._options, self._folders = dict(self.raw), options, folders

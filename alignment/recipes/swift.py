@@ -1,4 +1,4 @@
-"""What an ms-swift recipe for `megatron sft` comes to. A setting that has no effect is left out."""
+"""The effective settings of an ms-swift recipe for `megatron sft`. A setting that has no effect is left out."""
 
 from __future__ import annotations
 

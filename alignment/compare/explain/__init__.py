@@ -4,9 +4,9 @@ A hypothesis predicts one side's tensor from the other side's, or from recorded 
 within the tensor's limit, and at most a quarter of the difference (a hundredth in float64). A tensor of over 2^20
 elements is tested around its worst element, and on its first and last parts.
 
-A coincidence is no cause. A factor of 2 is reported as 2, even with two microbatches or two ranks. A formula such as
-N/(N+1) for N tokens is added only if it holds in the other microbatches too. An error of the size of one rounding is
-not called a cast. A fitted setting, such as an epsilon, must be a round number.
+A coincidence is not reported as a cause. A factor of 2 is reported as 2, even with two microbatches or two ranks. A
+formula such as N/(N+1) for N tokens is added only if it holds in the other microbatches too. An error of the size of
+one rounding is not called a cast. A fitted setting, such as an epsilon, must be a round number.
 
 Without isolation, a later finding keeps its cause only if the earlier difference is a thousand times smaller, or if the
 cause is in the records: a shape, a dtype or a NaN.

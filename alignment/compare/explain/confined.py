@@ -1,4 +1,4 @@
-"""Differences that keep to one part of a tensor, while the rest agrees."""
+"""Differences that lie in one part of a tensor, while the rest agrees."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def ranges(indices: np.ndarray) -> str:
 
 
 def wrong_elements(pair: Pair) -> np.ndarray:
-    """Those that differ by more than noise, or by enough to matter beside the worst one."""
+    """The elements that differ by more than noise, or by more than half as much as the worst one."""
     gap = np.abs(pair.a - pair.b)
     return np.asarray(gap > min(pair.noise * np.abs(pair.a).max(), gap.max() / 2))
 
@@ -91,7 +91,7 @@ def ignored_labels(pair: Pair) -> Cause | None:
 
 
 def _fills(pair: Pair, region: np.ndarray, share: float = 0.5) -> bool:
-    """Whether the difference is all over a region. Otherwise its lying there may be chance."""
+    """Whether most of a region differs. If only a little of it does, the match with the region may be chance."""
     region = np.broadcast_to(region, pair.a.shape)
     axes = (0, 1) if 1 in pair.sequence_axes else (0,)
     return bool(
@@ -131,7 +131,7 @@ def routed_tokens(pair: Pair) -> Cause | None:
 
 
 def _holders(pair: Pair, tensor: Tensor) -> list[int]:
-    """The ranks that hold the worst element, as any to which the difference is confined must; one for each box."""
+    """The ranks that hold the worst element, one for each shard. Only these can hold the whole difference."""
     worst = np.unravel_index(np.abs(pair.a - pair.b).argmax(), pair.a.shape)
     index = [axis.start + int(i) for axis, i in zip(pair.box, worst, strict=True)]
     first = {(piece.offset, piece.shape): piece.rank for piece in reversed(tensor.pieces)}
@@ -186,7 +186,10 @@ def some_tokens(pair: Pair) -> Cause | None:
 
 
 def numbered_siblings(pair: Pair, named: int = 0) -> str:
-    """For parameters such as `experts.3.up.weight`: which numbers differ, if not all but over `named` do."""
+    """For parameters such as `experts.3.up.weight`: the numbers that differ.
+
+    Empty if all of them differ, or at most `named`.
+    """
     match = re.fullmatch(r"(.*\.\d+\..*?(\w+))\.\d+(\..*)", pair.key.name)
     if not match or pair.evidence.module.startswith(f"{match[1]}."):  # the others are then no part of the evidence
         return ""

@@ -1,4 +1,4 @@
-"""The numbers of a run that a stray factor tends to be made of."""
+"""The numbers of a run that often explain an unexpected factor, such as counts of tokens or ranks."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ def _is_whole(factor: float, precision: float) -> bool:
 
 
 def _is_common(factor: float, precision: float) -> bool:
-    """A number such as 2, 3/4, 1/64 or 1.01, which many things equal at once."""
+    """A number such as 2, 3/4, 1/64 or 1.01, which many formulas give by chance."""
     for each in (factor, 1 / factor):
         simple = [2.0 ** round(math.log2(each)), float(f"{each:.1g}"), 1 + float(f"{each - 1:.1g}")]
         simple += [round(each * bottom) / bottom for bottom in range(1, SMALL + 1) if each * bottom <= SMALL + 0.5]
@@ -113,9 +113,10 @@ def _other_factors(pair: Pair) -> Iterator[tuple[Key, float]]:
 
 
 def name_factor(pair: Pair, factor: float, precision: float) -> str:
-    """What a factor, known to a relative `precision`, is made of; empty unless that is more than a coincidence.
+    """The formula of a factor that is known to a relative `precision`; empty if the match could be chance.
 
-    The formula must hold wherever the tensor occurs. A common number must also change with it.
+    The formula must hold wherever the tensor occurs. A common number counts only if the factor varies, and the
+    formula varies with it.
     """
     if factor < 0 or precision > abs(factor - 1) / 10:
         return ""

@@ -48,7 +48,7 @@ def which_weights(pair: Pair, more: float) -> str:
 
 
 def _patterns(names: dict[str, int], others: dict[str, int]) -> list[str]:
-    """The names, with `*` for their numbers where that takes in none of the others."""
+    """The names, with `*` in place of their numbers unless that pattern would also match one of `others`."""
     general = {name: re.sub(r"\b\d+\b", "*", name) for name in (*names, *others)}
     taken = {general[name] for name in others}
     return list(dict.fromkeys(name if general[name] in taken else general[name] for name in names))

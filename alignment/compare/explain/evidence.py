@@ -1,4 +1,4 @@
-"""What an explanation starts from, and what it ends in."""
+"""The input of an explanation (the evidence), and its output (the cause)."""
 
 from __future__ import annotations
 

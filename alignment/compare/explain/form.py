@@ -1,4 +1,4 @@
-"""Differences that a distance does not describe: a tensor that is absent, misshapen, of another type or not finite."""
+"""Differences that a distance does not describe: a tensor is absent, is not finite, or has another shape or dtype."""
 
 from __future__ import annotations
 

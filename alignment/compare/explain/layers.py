@@ -81,7 +81,10 @@ def _fit_eps(
 
 
 def _is_usual(eps: float) -> bool:
-    """An input that is scaled by c does just what eps / c**2 does, so an odd value is no sign of another epsilon."""
+    """Whether people would choose this epsilon.
+
+    Scaling the input by c has the same effect as eps / c**2, so an unusual value does not prove another epsilon.
+    """
     usual = (float(f"{eps:.1e}"), 2.0 ** round(math.log2(eps))) if eps else (0.0,)
     return any(math.isclose(eps, each, rel_tol=1e-6) for each in usual)
 
@@ -148,7 +151,7 @@ def rounded_operands(pair: Pair) -> Cause | None:
 
 @hypothesis(Group.VALUES, rank=230)
 def routing_weights(pair: Pair) -> Cause | None:
-    """The output of a module that also has scores is, at the chosen entries, proportional to something."""
+    """Whether a router's weights for the chosen experts follow its scores with the bias, or without it."""
 
     def formulas(view: View) -> Iterator[tuple[str, np.ndarray]]:
         scores = pair.beside(view.dump, "scores") if pair.key.kind == "output" else None

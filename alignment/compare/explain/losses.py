@@ -92,7 +92,7 @@ def _other_losses(pair: Pair, dump: Dump) -> Iterator[tuple[str, float]]:
 
 @hypothesis(Group.VALUES, rank=90)
 def added_loss(pair: Pair) -> Cause | None:
-    """With one number to go by, the weight of the added term has to come out as a round one."""
+    """One side adds another recorded loss. A single number is weak evidence, so the weight must be round."""
     if not _is_scalar_loss(pair):
         return None
     first, second = pair.a.item(), pair.b.item()
@@ -115,7 +115,7 @@ def _is_per_token(pair: Pair) -> bool:
 
 @hypothesis(Group.VALUES, rank=190)
 def loss_mask(pair: Pair) -> Cause | None:
-    """One number per token, zero at other tokens on each side, and otherwise in proportion."""
+    """The sides mask different tokens, and their values for all other tokens are proportional."""
     both = (pair.a != 0) & (pair.b != 0)
     counted = [np.count_nonzero(view.values) for view in pair.views]
     if not _is_per_token(pair) or both.sum() == max(counted) or both.sum() < 2:

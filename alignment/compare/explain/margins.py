@@ -1,4 +1,4 @@
-"""How close a call each flipped top-k choice was."""
+"""How close the scores were where a top-k choice differs."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ _EQUALLY, _BY_TOKENS = "each microbatch equally", "each token equally"
 
 @hypothesis(Group.VALUES, rank=3)
 def objective_term(pair: Pair) -> Cause | None:
-    """The objective leads a finding only where the per-token losses agree, so what differs is another term."""
+    """An extra loss term. The objective is a finding only if the per-token losses agree, so another term differs."""
     if not is_objective(pair.key) or pair.a.size != 1:
         return None
     if term := extra_term((pair.reference.dump, pair.other.dump), pair.key.step):

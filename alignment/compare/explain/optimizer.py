@@ -151,7 +151,7 @@ def _declared(view: View) -> dict[str, float]:
 
 
 def _candidates(view: View, update: Update) -> Iterator[Adam]:
-    """The declared optimizer, then each single departure from it: the discrete ones before the fitted ones."""
+    """The declared optimizer, then each variant with one change: first the fixed variants, then the fitted ones."""
     settings = _declared(view)
     declared = Adam(**settings)  # type: ignore[arg-type]
     bases = list(dict.fromkeys((declared, replace(declared, weight_decay=0.0))))
@@ -183,7 +183,7 @@ def _shortened(adam: Adam, name: str, update: Update) -> Adam:
 
 
 def _is_round(value: float) -> bool:
-    """People write settings in a few digits. A fit that needs more stands in for something else."""
+    """People write settings with a few digits. If a fit needs more digits, the real cause is something else."""
     return math.isclose(float(f"{value:.4g}"), value, rel_tol=2 * roundoff("float32"))
 
 

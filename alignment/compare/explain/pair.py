@@ -1,4 +1,4 @@
-"""One window on a differing tensor as both sides hold it, and the test that every hypothesis must pass."""
+"""The same part of a differing tensor on both sides, and the test that every hypothesis must pass."""
 
 from __future__ import annotations
 
@@ -122,7 +122,7 @@ class Pair:
 
     @property
     def suspects(self) -> tuple[tuple[View, View], tuple[View, View]]:
-        """Each side with its counterpart. The reference is not assumed to be right."""
+        """Both orders of the two sides, since either one may be wrong."""
         return (self.other, self.reference), (self.reference, self.other)
 
     @functools.cached_property
@@ -220,7 +220,7 @@ class Pair:
         return f"{this.name} is {number(1 / factor)} times {self.other.name}"
 
     def sum(self, this: View, sign: float) -> str:
-        """The start of a sentence about `this` side, where the other side has more than the reference if `sign` > 0."""
+        """The start of a sentence, "THIS is THAT plus" or "minus". `sign` is positive if the second side is larger."""
         that, more = (self.reference, sign > 0) if this is self.other else (self.other, sign < 0)
         return f"{this.name} is {that.name} {'plus' if more else 'minus'}"
 
@@ -228,7 +228,7 @@ class Pair:
         return f"{first} on {self.reference.name}, {second} on {self.other.name}"
 
     def beside(self, dump: Dump, kind: str, name: str | None = None) -> np.ndarray | None:
-        """Another record of this microbatch at the window's rows, whatever its width."""
+        """The same rows of another tensor of this microbatch, with all its columns."""
         tensor = dump.tensors.get(self.key._replace(kind=kind, name=name or self.key.name))
         values = read_box(tensor, self.box[:-1])
         return values if values is not None and values.ndim == self.a.ndim else None

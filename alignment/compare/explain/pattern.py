@@ -36,7 +36,7 @@ def _is_harmless_elsewhere(pair: Pair, name: str) -> bool:
 
 @hypothesis(Group.PARTS, rank=110)
 def setting(pair: Pair) -> Cause | None:
-    """The one hypothesis that the tensors cannot confirm, and it says so."""
+    """The sides declare different settings. The tensors cannot confirm this cause, and its text says so."""
     module = pair.evidence.module
     # A setting that matters shows going forward, and not before the module has run.
     if pair.key.phase != "forward" or (pair.key.kind, pair.key.name) == ("input", module):

@@ -89,7 +89,7 @@ def one_ranks_share(pair: Pair) -> Cause | None:
 
 @hypothesis(Group.VALUES, rank=150)
 def own_shares(pair: Pair) -> Cause | None:
-    """In the channels that differ, each rank has passed on its own share of an earlier sum, and not the total."""
+    """In the channels that differ, each rank passed on its own part of an earlier sum instead of the total."""
     if pair.a.ndim < 2:
         return None
     channels = np.flatnonzero(along(wrong_elements(pair), pair.a.ndim - 1))

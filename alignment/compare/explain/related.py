@@ -76,7 +76,7 @@ def another_tensor(pair: Pair) -> Cause | None:
 
 
 def one_sided_source(pair: Pair) -> str:
-    """A remark for a difference that has no cause."""
+    """For a difference without a cause: a remark that the tensor is a copy of another one on one side."""
     copies = (f"on {side} it is a copy of {label(pair.key, key)}" for side, key in _sources(pair).items())
     return ", and ".join(copies)
 

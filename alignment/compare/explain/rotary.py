@@ -31,7 +31,7 @@ def _complex(values: np.ndarray, pairing: str, axis: int) -> np.ndarray:
 
 
 def _rotation(pair: Pair, view: View) -> Rotation | None:
-    """Turning keeps each pair's length, which holds for the true pairing alone."""
+    """A rotation keeps the length of each pair of channels. Only the right pairing of channels shows that."""
     x, axis = pair.beside(view.given, "input"), pair.sequence_axes[0]
     if x is None or x.shape != view.values.shape:
         return None

@@ -16,7 +16,7 @@ from alignment.dump.model import Tensor
 
 
 def overdetermined(pair: Pair, unknowns: int) -> bool:
-    """Whether a fit of that many numbers could fail. One that could not proves nothing."""
+    """Whether there is enough data to test a fit of that many numbers. A fit that cannot fail proves nothing."""
     return int(np.count_nonzero((pair.a != 0) & (pair.b != 0))) >= 1.5 * unknowns + 2
 
 
@@ -96,7 +96,7 @@ def _span(values: np.ndarray) -> str:
 
 
 def _needs_all(pair: Pair, factors: np.ndarray) -> bool:
-    """Whether several factors do what one cannot, and are few enough for that to mean something."""
+    """Whether a single factor does not fit, and there is enough data to test these several factors."""
     return overdetermined(pair, factors.size) and not pair.close(slope(pair.b, pair.a) * pair.a, pair.b)
 
 

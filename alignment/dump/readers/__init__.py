@@ -1,4 +1,4 @@
-"""Whatever users already have, read as a `Dump`. See docs/files.md.
+"""Reading the files that users already have as a `Dump`. See docs/files.md.
 
 Readers leave two entries in `Dump.info`: `evidence`, a word of `Result.evidence`, and `notes` for the user.
 Whatever is not compared is in `Dump.left_out`.

@@ -1,4 +1,4 @@
-"""What two inputs have in common, and an account of all that they do not."""
+"""What two inputs have in common, and a list of everything that only one has."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def shared_contents(a: Input, b: Input) -> set[str]:
 
 
 def leave_out_unshared(side: Input, other: Input, shared: set[str]) -> None:
-    """Anchors and logged losses are two records of the same losses, so either may stand for the other."""
+    """Anchors and logged losses record the same losses, so it is enough to compare one of the two."""
     for content, name in contents(side).items():
         if (content in shared and not (content == LOSSES and side.run)) or (content == RUN and LOSSES in shared):
             continue
@@ -89,7 +89,7 @@ def leave_out_unknown(a: Input, b: Input) -> None:
 
 
 def refuse_shared_files(a: Input, b: Input) -> None:
-    """A file agrees with itself, under any name."""
+    """Refuse a file that both sides read, under any name: it would always agree with itself."""
     if a.path.samefile(b.path):
         what = "directory" if a.path.is_dir() else "file"
         raise AlignError(f"{a.path} and {b.path} are the same {what}, so agreement would prove nothing")

@@ -84,7 +84,7 @@ def _rename(dump: Dump, losses: list[str], ranks: list[int]) -> None:
 
 
 def _settle_by_hash(a: Dump, b: Dump) -> None:
-    """Two rounded values are bit-equal after all if their hashes are. Hashes never excuse values that differ."""
+    """Two rounded values have equal bits if their hashes are equal. Values that differ still fail."""
     for key in a.tensors.keys() & b.tensors.keys():
         one, other = a.tensors[key], b.tensors[key]
         if one.has_values and one.digest == other.digest and (one.resolution or other.resolution):
@@ -97,7 +97,7 @@ def _settle_by_hash(a: Dump, b: Dump) -> None:
 
 
 def _swapped_in_twos(a: Dump, b: Dump) -> bool:
-    """Whether the first two records of a rank are each other's."""
+    """Whether the first two records of a rank are swapped between the sides."""
     starts = []
     for dump in (a, b):
         first = next(iter(dump.tensors))

@@ -131,7 +131,7 @@ def _merge_files(files: dict[Path, Streams], notes: list[str]) -> Streams:
 
 
 def _whole_steps(path: Path, streams: Streams, per_step: int, required: int | None, notes: list[str]) -> int:
-    """How many steps every rank finished. A ragged end is allowed only past the steps that are required."""
+    """How many steps every rank finished. An unfinished step is allowed only after the required steps."""
     ranks, kinds = (sorted(set(values)) for values in zip(*streams, strict=True))
     counts = {
         f"rank {rank} has {(n := len(streams.get((rank, kind), ())))} {kind}": n for rank in ranks for kind in kinds

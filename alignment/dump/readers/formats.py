@@ -1,4 +1,4 @@
-"""The formats that one file can have. Each registers where its reader is defined, and is told by the file's start."""
+"""The formats of single files. Each is registered beside its reader, and is recognised by the start of the file."""
 
 from __future__ import annotations
 

@@ -129,7 +129,7 @@ def _unused(root: Path, files: list[Series]) -> Iterator[LeftOut]:
 
 
 def _unfinished(root: Path, parts: list[tuple[Series, Column]], options: ReadOptions) -> Iterator[LeftOut]:
-    """Attempts that stopped early, for which a longer attempt must not cover. One that was resumed is fine."""
+    """Attempts that stopped early, which a longer attempt must not hide. An attempt that was resumed is fine."""
     spans = [(series, int(column.steps.min()), int(column.steps.max()), column) for series, column in parts]
     if not spans:
         return

@@ -35,7 +35,7 @@ _FEW_ULPS = 4 * 2.0**-23  # of float32, relative
 
 
 def pair_histories(a: History, b: History, options: ReadOptions, *, anchors: bool) -> None:
-    """Leave in each what the other can match. `anchors` says that the losses are also compared by their hashes."""
+    """Keep in each history what the other one has too. `anchors` says that the losses' hashes are also compared."""
     _check_intervals(a, b)
     _match_ends(a, b, options)
     _match_steps(a, b, options)
@@ -124,7 +124,7 @@ def _drop_blank(a: History, b: History, options: ReadOptions) -> None:
 
 
 def _drop_lone_terms(one: History, other: History, anchors: bool) -> None:
-    """A NaN stays even where the other side has nothing to hold against it."""
+    """Drop the terms that only one side logs, except those with a NaN."""
     for term, column in list(one.columns.items()):
         theirs = other.columns.get(term)
         alone = ~np.isin(column.steps, theirs.steps if theirs else []) & np.isfinite(column.values)
@@ -143,7 +143,7 @@ def _drop_lone_terms(one: History, other: History, anchors: bool) -> None:
 
 
 def _drop_equal_counts(a: History, b: History) -> None:
-    """Unequal counts are a difference, but equal ones are no evidence."""
+    """Unequal counts are a difference, but equal counts do not show that the runs agree."""
     shared = [term for term in COUNTS if term in a.columns and term in b.columns]
     equal = [term for term in shared if _agree(a.columns[term], b.columns[term])]
     for term in equal:
@@ -153,7 +153,7 @@ def _drop_equal_counts(a: History, b: History) -> None:
 
 
 def _agree(a: Column, b: Column, shift: int = 0) -> bool:
-    """Whether the numbers are the same but for printing and a few ULPs, with `a` so many records ahead."""
+    """Whether the numbers are equal except for printing and a few ULPs, with `a` that many records ahead."""
     if not np.array_equal(a.steps, b.steps):
         return False
     places = np.arange(len(a.steps) - shift)
@@ -189,7 +189,7 @@ def _settle_learning_rate(a: History, b: History) -> None:
 
 
 def set_aside_printed(a: History, b: History, *, other_evidence: bool) -> None:
-    """Beside exact evidence, rounded numbers that agree get no rows: they would keep it from showing equal bits."""
+    """If there are exact numbers too, rounded numbers that agree get no rows: those could never be bitwise equal."""
     shared = [term for term in a.columns if term in b.columns]
     rounded = [term for term in shared if a.columns[term].resolution.any() or b.columns[term].resolution.any()]
     exact = other_evidence or (LOSS in shared and LOSS not in rounded)

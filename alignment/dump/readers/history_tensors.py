@@ -18,7 +18,7 @@ MOST_AS_OBJECTS = 10_000  # a longer history stays in columns
 
 
 def tensors_of(history: History, other: History | None = None) -> dict[Key, Tensor]:
-    """Where only `other` has a number, which is then a NaN, there is a tensor without a value to hold against it."""
+    """If only `other` has a number (always a NaN), this side gets a tensor without a value, to compare with it."""
     ours, theirs = history.columns, other.columns if other else {}
     terms = sorted(ours.keys() | theirs.keys(), key=lambda term: (kind_of(term), term != LOSS, term))
     tensors = ScalarTensors([_scalars(term, ours.get(term), theirs.get(term)) for term in terms])

@@ -1,4 +1,4 @@
-"""One side's input, read whole: each file is told by its content, and is either read or set aside by name."""
+"""Reading all of one side's input. Each file is recognised by its content, and is either read or listed as left out."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Input:
 
 
 def read_input(path: Path, options: ReadOptions) -> Input:
-    """Its result holds something to compare."""
+    """The result always holds something to compare."""
     found = Input(path)
     try:
         _check_kind(path)

@@ -17,7 +17,7 @@ _BLOCK_ELEMENTS = 1 << 20
 
 
 class Opaque(NamedTuple):
-    """An entry that can only be equal or not."""
+    """An entry that has no distance: it can only be tested for equality."""
 
     name: str
     what: str  # such as "an array of complex64"
@@ -64,7 +64,7 @@ def stored_opaque(name: str, dtype: object, shape: Shape, storage: Storage, size
 
 
 def _has_nan(block: np.ndarray, dtype: str) -> bool:
-    """Equal bytes are no agreement where they are NaN."""
+    """A NaN fails even if both sides have the same bytes."""
     if block.dtype.names:
         return any(_has_nan(block[field], "") for field in block.dtype.names)
     if block.dtype.kind in "fc":

@@ -41,7 +41,10 @@ def split_files(path: Path, files: list[Path]) -> tuple[list[Path], list[Path]]:
 
 
 def refuse_other_folders(path: Path, files: list[Path]) -> None:
-    """A folder with dumps further down, or a run without its dumps: what else lies there must not stand in for them."""
+    """Refuse a folder that has dumps in subfolders, and a run without its dumps.
+
+    Their other files must not be compared in place of the dumps.
+    """
     if dumps := sorted({str(file.parent) for file in files if file.name == "rank0.index.jsonl"}):
         raise AlignError(f"{path}: holds dumps, but is not one; name one of {', '.join(dumps[:4])}")
     sides = [file.parent for file in files if file.name == _JOB and is_side_folder(file.parent)]

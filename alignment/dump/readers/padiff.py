@@ -113,7 +113,7 @@ def _load(key: Key, entry: str | dict[str, Any], native: str, report: Path, file
 
 
 def _locate(written: str, report: Path) -> Path:
-    """The file under the report's own folder. Where the writer put it, a later run may since have left its own."""
+    """The file under the report's own folder. A later run may have overwritten the path that the report names."""
     parts = re.split(r"[/\\]", written)
     for start in reversed(range(len(parts))):
         if parts[start] in ("..", "") or "\0" in parts[start]:

@@ -29,7 +29,7 @@ _IN_A_LIST = re.compile(r"[\[,]\s*-?nan\s*[,\]]", re.IGNORECASE)
 
 
 def _places_of_nan_and_inf(block: bytes) -> list[int]:
-    """In any case of letters, but not in INFO. numpy finds them several times as fast as a regular expression."""
+    """Upper or lower case, but not in INFO. numpy finds them several times as fast as a regular expression."""
     text = np.frombuffer(block + b" ", np.uint8) | 0x20
     is_n = text == ord("n")
     nan = is_n[:-3] & (text[1:-2] == ord("a")) & is_n[2:-1]

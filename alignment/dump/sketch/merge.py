@@ -72,7 +72,7 @@ def _sketch_of(tensor: Tensor, piece: Piece) -> Sketch | None:
 
 
 def _with_masked_pieces_apart(sketches: list[Sketch], counts: list[int]) -> list[Sketch]:
-    """A rank that holds nothing but mask cannot know that it is one."""
+    """A rank whose whole piece is masked cannot tell that by itself, so it is decided here."""
     sizes = [sketch.norms[0] / math.sqrt(count) for sketch, count in zip(sketches, counts, strict=True)]
     smallest, found = min(filter(None, sizes), default=0.0), []
     for sketch, count, size in zip(sketches, counts, sizes, strict=True):

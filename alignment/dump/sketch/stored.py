@@ -26,7 +26,7 @@ from alignment.errors import AlignError
 
 
 def describe(sketch: Sketch) -> dict[str, Any]:
-    """The record's `sketch` field, but for where the projections lie."""
+    """The record's `sketch` field, without the location of the projections."""
     dtype, cut = sketch.projections.dtype.name, {"cut": sketch.cut._asdict()} if sketch.cut else {}
     digest = digest_of([sketch.projections], dtype, sketch.projections.shape)
     return {"dtype": dtype, "digest": digest, "norms": sketch.norms, "arithmetic": sketch.arithmetic, **cut}

@@ -1,4 +1,4 @@
-"""Carrying out a request. Every wheel is in hand before an environment is touched, and each step is on the receipt."""
+"""Carrying out `align pin`. All wheels are fetched before any environment changes, and the receipt lists each step."""
 
 from __future__ import annotations
 

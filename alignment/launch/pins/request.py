@@ -155,7 +155,7 @@ def _loose_ends(pin: Pin) -> Iterator[str]:
 
 
 def _moves(address: str, commit: str | None) -> bool:
-    """Whether a server republishes it: it lies under `latest`, or under a branch and not under the commit."""
+    """Whether the file at this address can change: it lies under `latest`, or under a branch and not a commit."""
     if address.startswith("file:"):
         return False
     folders = set(unquote(address.partition("?")[0]).lower().split("/")[3:-1])

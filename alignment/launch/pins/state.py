@@ -1,4 +1,4 @@
-"""The gate state: whether a result came from exactly the pinned sources, and if not, what stands in the way."""
+"""The source check (`gate_state`): whether exactly the pinned and released sources ran, and if not, why not."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from alignment.spec.backends import BACKENDS
 def gate_state(
     sides: dict[str, Side], complete: bool, overrides: Sequence[str] = (), *, freezing: bool = False
 ) -> GateState:
-    """`sources` has `align` and SIDE/DISTRIBUTION. While `freezing`, changed baselines are the point, and not dirt."""
+    """`sources` has `align` and SIDE/DISTRIBUTION. While `freezing`, uncommitted baselines are allowed."""
     sources = {"align": Source(version=__version__, imported_from=str(locations.PACKAGE))}
     blockers = [] if complete and len(sides) >= 2 else ["both sides must produce complete results, and did not"]
     if overrides:
