@@ -48,15 +48,22 @@ _PADDLEFORMERS = Preload(("alignment.drivers.paddleformers.train",), _PADDLE.log
 _SWIFT_SFT = Preload(("alignment.drivers.swift_sft.on_cpu",), _MEGATRON.loggers)
 _PADDLEFORMERS_CLI = Preload(("alignment.drivers.paddleformers_cli.train",), _PADDLE.loggers)
 _BALANCING = ("aux_loss_weight", "router_bias_update_rate")
+_RESUME = ("resume_after",)
 _SHARDED = ("dp", "sharded_optimizer")
 
 BACKENDS = {
     "megatron": Backend(
-        "torch", _MEGATRON, ("tp", "sp", "ep", "pp", "vpp", *_SHARDED), features=("recompute", *_BALANCING)
+        "torch", _MEGATRON, ("tp", "sp", "ep", "pp", "vpp", *_SHARDED), features=("recompute", *_BALANCING, *_RESUME)
     ),
-    "transformers": Backend("torch", _TRANSFORMERS, _SHARDED, extra_losses=False, features=("aux_loss_weight",)),
+    "transformers": Backend(
+        "torch", _TRANSFORMERS, _SHARDED, extra_losses=False, features=("aux_loss_weight", *_RESUME)
+    ),
     "paddle": Backend(
-        "paddle", _PADDLE, ("tp", "sp", "ep", "pp", *_SHARDED), features=_BALANCING, own_code=("model", "optimizer")
+        "paddle",
+        _PADDLE,
+        ("tp", "sp", "ep", "pp", *_SHARDED),
+        features=(*_BALANCING, *_RESUME),
+        own_code=("model", "optimizer"),
     ),
     "paddleformers": Backend(
         "paddle",
@@ -64,7 +71,7 @@ BACKENDS = {
         _SHARDED,
         precisions=("lifted", "float32"),
         extra_losses=False,
-        features=("aux_loss_weight",),
+        features=("aux_loss_weight", *_RESUME),
         own_code=("optimizer",),
     ),
     "paddlefleet": Backend(
@@ -72,11 +79,17 @@ BACKENDS = {
         Preload(("alignment.drivers.paddlefleet.train",), _PADDLE.loggers),
         precisions=("lifted", "float32"),
         extra_losses=False,
+        features=_RESUME,
         own_code=("optimizer",),
         gpu_package="paddlefleet",
     ),
     "swift_sft": Backend(
-        "torch", _SWIFT_SFT, ("tp", "sp", "ep", "pp", "vpp", "dp"), workflow="megatron sft", like="megatron"
+        "torch",
+        _SWIFT_SFT,
+        ("tp", "sp", "ep", "pp", "vpp", "dp"),
+        features=_RESUME,
+        workflow="megatron sft",
+        like="megatron",
     ),
     "paddleformers_cli": Backend(
         "paddle", _PADDLEFORMERS_CLI, workflow="paddleformers-cli train", like="paddleformers"

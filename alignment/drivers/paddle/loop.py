@@ -9,8 +9,8 @@ from typing import Any
 import paddle
 
 from alignment.drivers.anchors import print_anchors
+from alignment.drivers.paddle.checkpoints import resumed_steps
 from alignment.drivers.paddle.sharding import ShardedGradients, shard
-from alignment.drivers.progress import steps
 from alignment.errors import AlignError
 from alignment.reference.gradients import Gradients
 from alignment.reference.mesh import Mesh
@@ -33,7 +33,7 @@ def run(job: Job, mesh: Mesh, model: paddle.nn.Layer, forward: Forward) -> None:
     schedule: Callable[..., Iterable[TokenLoss]] = partial(_in_turn, forward, gradients)
     if mesh.pp.size > 1:
         schedule = Schedule(model, recipe.microbatches // mesh.dp.size, gradients.accumulate)
-    for step in steps(job):
+    for step in resumed_steps(job, model, optimizer):
         counted, batches = 0, job.step_batches(step, multiple)[mesh.dp.rank :: mesh.dp.size]
         inputs = [list(map(paddle.to_tensor, batch if recipe.balances else batch[:3])) for batch in batches]
         for main, batch in zip(schedule(inputs), batches, strict=False):
