@@ -29,7 +29,10 @@ class Capture:
         self._session = session
 
     def record(self, name: str, tensor: TensorT) -> TensorT:
-        """Record one more tensor in the microbatch at hand. Carry on with the result, to record its gradient too."""
+        """Record one more tensor in the current microbatch.
+
+        Use the returned tensor, so that its gradient is recorded too.
+        """
         session, recorder = self._session, self._session.recorder
         if not isinstance(tensor, recorder.adapter.tensor_type):
             raise AlignError(f"{name}: expected a {session.stack.framework} tensor, found {type(tensor).__name__}")
@@ -54,7 +57,7 @@ def capture_model(
     isolate: PathLike | None = None,
     names: Iterable[PathLike] = (),
 ) -> Iterator[Capture]:
-    """Write a dump of the training steps that a Torch or Paddle model takes in the block, if that ends well."""
+    """Write a dump of the training steps that a Torch or Paddle model takes in the block, unless that raises."""
     frameworks = {base.__module__.partition(".")[0] for base in type(model).__mro__} & {"torch", "paddle"}
     if not frameworks or not hasattr(model, "named_parameters"):
         raise AlignError(f"expected a torch.nn.Module or a paddle.nn.Layer, found {type(model).__name__}")

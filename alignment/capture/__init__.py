@@ -6,6 +6,9 @@ and one that trains no model writes nothing. The stack is the library that the m
 LoRA wrapper; any other model is a plain one. The loss is a microbatch's first call of the framework's cross-entropy, or
 on Megatron and PaddleFleet of the model's own loss function.
 
+A tap is a hook that records one tensor and its gradient. In code, a tensor's `native` name or layout is the
+framework's own, and the `reference` is the first side, against which errors are measured.
+
 What is recorded, in detail:
 
 - The batch: `input_ids`, `labels` as the loss gets them, and `position_ids` and `attention_mask` if the model gets

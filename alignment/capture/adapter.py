@@ -68,7 +68,10 @@ class Adapter(Protocol):
     def modules(self, model: Any) -> dict[str, Any]: ...
 
     def follow_top_k(self, listener: Callable[[Any, Any], Any]) -> None:
-        """From now on, `listener(scores, indices)` hears of each top-k on the last axis, and may return others."""
+        """From now on, call `listener(scores, indices)` for each top-k on the last axis.
+
+        It may return other indices.
+        """
 
     def lift_model(self, model: Any) -> list[str]:
         """Make a built model float64. Returns each constant that keeps its float32 rounding, on every call."""

@@ -18,7 +18,7 @@ class UnrecordedBuffers:
         self._first = self._digests()
 
     def changed(self) -> list[str]:
-        """Those whose values cannot be read are among them."""
+        """A buffer whose values cannot be read counts as changed."""
         return [name for name, digest in self._digests().items() if not digest or digest != self._first.get(name)]
 
     def _digests(self) -> dict[str, bytes | None]:

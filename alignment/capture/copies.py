@@ -1,4 +1,4 @@
-"""A model that is copied or pickled while it is captured, for an average of its weights say, leaves its taps behind."""
+"""A copy or pickle of a captured model, such as for a weight average, gets none of its taps."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finding a trainer's model, and passing on to its session what the frameworks' hooks hear."""
+"""Finding a trainer's model, and forwarding the events of the frameworks' hooks to its session."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ def after_import(name: str, action: Callable[[], object]) -> None:
 
 
 class _Trigger(MetaPathFinder, Loader):
-    """Steps aside at the first import, which then starts again and takes its usual course."""
+    """Removes itself at the first import, which then starts again and runs as usual."""
 
     def __init__(self, names: Sequence[str], action: Callable[[], object]) -> None:
         self._names, self._action = names, action

@@ -43,7 +43,7 @@ class Reference:
     def overwrite(self, native: np.ndarray, key: Key, layout: Layout) -> bool:
         """Put this rank's share of the reference's tensor into `native`, a C-ordered array of values.
 
-        Returns False, and leaves the run to its own result, where the reference has nothing usable: no such tensor,
+        Returns False, and the run keeps its own result, if the reference has nothing usable: no such tensor,
         another shape, or a NaN that would only spread.
         """
         if self._experts.wants(key):

@@ -127,7 +127,7 @@ class Objective:
             is_pipeline = self._stack.stage or self._stack.stage_count > 1
             if is_pipeline and not self._stack.tell_earlier_stages(recorder.step, micro, scale * factor):
                 if scale != 1:
-                    self._session.note("activation gradients keep the trainer's own scale, since it is a pipeline")
+                    self._session.note("activation gradients keep the trainer's own scale, because it uses a pipeline")
                 return None
             recorder.scales[micro] = scale * factor
             self.reweighed |= bool(self._factors)

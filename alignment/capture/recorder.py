@@ -84,7 +84,7 @@ class Recorder:
 
     @property
     def recomputing(self) -> bool:
-        """Whatever runs forward within a backward pass is a recomputation: it is pinned, but not recorded."""
+        """A forward pass inside a backward pass is a recomputation. It is isolated, but not recorded."""
         return self.in_backward or self.adapter.in_backward()
 
     def name(self, name: str) -> str:
@@ -164,7 +164,7 @@ class Recorder:
         return self.scales.get(micro, 1.0)
 
     def _scale(self, key: Key, grad: Any, sites: Sequence[Site], view: View | None) -> float:
-        """Where only one of the two runs has a known loss, a microbatch's first gradient that both have tells."""
+        """If only one of the two runs has a known loss, the scale comes from the first gradient that both have."""
         scale = self.scale_of(key.micro)
         if not self.reference or self.reference.has_token_losses == self.has_token_losses:
             return scale

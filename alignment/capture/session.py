@@ -1,4 +1,4 @@
-"""One rank's capture of a trainer: its steps and microbatches, told from what the trainer calls."""
+"""One rank's capture of a trainer. Its steps and microbatches are recognised from what the trainer calls."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Session:
         self._calls: collections.Counter[tuple[str, str]] = collections.Counter()
         self._repeats: collections.Counter[tuple[str, str]] = collections.Counter()
         if not self.merged:
-            self.note("each rank's pieces are kept apart under `rankN.`: compare only runs of the same layout")
+            self.note("each rank's shards are kept separately as `rankN.NAME`: compare only runs of the same layout")
 
     def _open(self) -> Recorder:
         options, stack = self.options, self.stack

@@ -90,7 +90,7 @@ class Stack(abc.ABC):
         return None
 
     def taps(self, kind: str, native: str) -> bool:
-        """False where the module's input or output is not the quantity that its name stands for elsewhere."""
+        """False if the module's input or output is not the same quantity as under that name in other stacks."""
         return True
 
     def calls(self, name: str) -> list[tuple[str, str | None]]:
@@ -137,7 +137,7 @@ class Stack(abc.ABC):
         return tensor
 
     def updated(self, tensor: Any, optimizer: Any) -> Any:
-        """What a step has made of a parameter."""
+        """A parameter after the step's update."""
         return self.master(tensor, optimizer)
 
     def applied_gradient(self, tensor: Any) -> Any | None:

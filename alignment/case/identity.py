@@ -1,4 +1,4 @@
-"""What a baseline is a baseline of: the model, data, recipe and precision, and never the code."""
+"""What a baseline belongs to: the model, data, recipe and precision, but never the code."""
 
 from __future__ import annotations
 

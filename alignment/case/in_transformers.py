@@ -159,7 +159,7 @@ def _layer_lists(full: Any, count: int) -> Config:
 
 
 def _configure(kind: Any, arguments: Config, overrides: Config) -> Any:
-    """The class's own rule for its layers holds, unless at this size it fails or leaves a kind of layer out."""
+    """Use the class's own rule for its layers, unless at this size it fails or leaves out a kind of layer."""
     count_key = kind.attribute_map.get("num_hidden_layers", "num_hidden_layers")
     count = {key: value for key, value in (arguments | overrides).items() if key == count_key}
     lists = _layer_lists(kind(), count.get(count_key, LAYERS))

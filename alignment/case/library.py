@@ -97,8 +97,8 @@ def _call(python: str, *code: str, text: str = "") -> str:
             )  # fmt: skip
     except (OSError, subprocess.TimeoutExpired) as error:
         reason = error.strerror if isinstance(error, OSError) else f"no answer in {_TIMEOUT} s"
-        raise NoLibrary(f"{python}: cannot ask its transformers: {reason}") from None
+        raise NoLibrary(f"{python}: cannot query its transformers package: {reason}") from None
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise NoLibrary(f"{python}: cannot ask its transformers: {reason}")
+        raise NoLibrary(f"{python}: cannot query its transformers package: {reason}")
     return done.stdout

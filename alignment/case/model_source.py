@@ -169,7 +169,9 @@ def find_checkpoint(name: str, where: object) -> Path:
         return Path(snapshot_download(name, allow_patterns=["config.json", "model*.safetensors*", *_TOKENIZER_FILES]))
     except Exception as error:  # the client raises its own errors, its HTTP library's, and the system's
         reason = str(error).strip().partition("\n")[0]
-        raise AlignError(f"{where} {name} is no folder, and the hub did not give it: {reason}") from None
+        raise AlignError(
+            f"{where} {name} is not a folder, and could not be downloaded from the hub: {reason}"
+        ) from None
 
 
 def check_weights(model: Architecture, weights: Path) -> None:

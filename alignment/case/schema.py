@@ -26,7 +26,7 @@ Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if i
 
 
 def _word(value: object) -> object:
-    """YAML reads an unquoted number or `false` in a command as no string."""
+    """YAML does not read an unquoted number or `false` in a command as a string."""
     return str(value).lower() if isinstance(value, int | float) else value
 
 

@@ -12,7 +12,7 @@ from alignment.errors import AlignError
 
 @contextlib.contextmanager
 def done_by(library: str, action: str) -> Iterator[None]:
-    """Each model's own code raises what it likes. The traceback goes to the log."""
+    """Model code may raise any kind of exception. The traceback goes to the log."""
     try:
         yield
     except AlignError:

@@ -1,4 +1,4 @@
-"""Named changes to third-party libraries: applied once, loud when their target has moved, and listed in the dump."""
+"""Named changes to third-party libraries. Each applies once, fails if its target moved, and is listed in the dump."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ class Gradients:
         self.parameters, self.mesh = parameters, mesh
 
     def accumulate(self) -> None:
-        """After each microbatch. Paddle itself accumulates in the parameter's dtype, which only a wide one can bear.
+        """Call after each microbatch. Paddle accumulates in the parameter's dtype, which loses precision in 16 bits.
 
         The sum is kept as `main_grad`, where the pipeline engine looks for the gradient of a shared weight.
         """

@@ -1,4 +1,4 @@
-"""Holding each side against the case's baseline, so that a failure says which side moved."""
+"""Comparing each side with the case's baseline, so that a failure says which side moved."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ BASELINE = "matches_baseline"
 
 @dataclass
 class Standing:
-    """How the sides stand against the baseline. `error` says why there is none to go by, and how to get one."""
+    """How the sides compare with the baseline. `error` says why there is no usable one, and how to get one."""
 
     drifts: dict[str, Drift] = field(default_factory=dict)
     native_findings: list[Finding] = field(default_factory=list)
@@ -108,7 +108,7 @@ def stand_against_baseline(plan: Plan, lifted: dict[str, Dump], native: dict[str
         baseline = _current(plan, written, store.lifted)
         if plan.case.train.steps > baseline.steps:
             standing.notes.append(
-                f"the baseline ends at step {baseline.steps}, so later steps were not held against it"
+                f"the baseline ends at step {baseline.steps}, so later steps were not compared with it"
             )
         for name, dump in lifted.items():
             lines = baseline.lines_for(name)
@@ -123,7 +123,7 @@ def stand_against_baseline(plan: Plan, lifted: dict[str, Dump], native: dict[str
     except AlignError as error:
         return Standing(error=f"{error}\nTo freeze it: {_freeze_command(plan)}")
     if unknown := max(drift.unknown for drift in standing.drifts.values()):
-        standing.notes.append(f"{unknown:,} captured tensors are not in the baseline; freezing again would add them")
+        standing.notes.append(f"{unknown:,} captured tensors are not in the baseline; `align freeze` would add them")
     for name, dump in (native or {}).items():
         _hold_against_native(plan, written, name, dump, standing)
     return standing
@@ -144,7 +144,7 @@ def _gaps(name: str, drift: Drift) -> Iterator[str]:
 def _require_same_form(lines: Lines, dump: Dump, path: Path) -> None:
     if any(ONE_RANKS.match(slot.name) for slot in lines) and not any(ONE_RANKS.match(key.name) for key in dump.tensors):
         raise AlignError(
-            f"the baseline {path} is stale: it keeps each rank's pieces apart, and captures now merge them"
+            f"the baseline {path} is stale: it has each rank's shards separately, and captures now merge them"
         )
 
 

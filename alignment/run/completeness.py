@@ -11,7 +11,7 @@ from alignment.spec.job import Batch, Job
 
 
 def expected_keys(dump: Dump, job: Job) -> Iterator[Key]:
-    """A backend's loop is known, so all its microbatches must show the same. A command's may be anything."""
+    """A backend must record the same tensors in every microbatch. A command's loop is unknown, so it need not."""
     per_step = [
         (kind, name)
         for name, facts in dump.parameters.items()

@@ -1,4 +1,4 @@
-"""The fourth instrument: one more short run of each side, which traces the operations inside the origins."""
+"""Tracing: one more short run of each side, which records the operations inside the origins."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Follow = Callable[[Finding, Traces, float], None]  # its last argument is a dead
 
 
 class Conditions(NamedTuple):
-    """How a finding was measured, and so how to meet it again."""
+    """How a finding was measured, so that a traced run can reproduce it."""
 
     reference: Dump  # whose tensors both sides were given
     dumps: Mapping[str, Dump]  # in which it was seen, by side
@@ -71,7 +71,7 @@ def follow_origins(findings: Sequence[Finding], trace: Callable[[Sequence[Findin
 
 
 def _descend(group: list[Finding], traces: Traces, follow: Follow, deadline: float) -> None:
-    """The first and the last stand for those between them, if they end at the same lines."""
+    """Trace the first and the last. If those end at the same lines, the findings between them get these too."""
     first, last, kind = group[0], group[-1], group[0].cause_kind
     for finding in (first, *group[1:][-1:]):
         try:

@@ -1,4 +1,4 @@
-"""The instruments in order: lift, isolate, arbitrate, descend."""
+"""The steps of a diagnosis in order: lift to float64, isolate, measure the noise, trace."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _AGREEING = ("bitwise", "rounding")
 
 @dataclass
 class Diagnosis:
-    """What the runs showed. It is for the verdict to say what that means."""
+    """What the runs showed. The verdict decides what that means."""
 
     rows: list[Row]
     ranks_apart: frozenset[Key]
@@ -163,7 +163,9 @@ class Diagnostician:
             if diagnosis.findings or self._waivers_explain(diagnosis):
                 break
         else:
-            diagnosis.notes.append("from identical inputs no module differs: the error builds up, or comes and goes")
+            diagnosis.notes.append(
+                "from identical inputs no module differs: the error builds up, or occurs only sometimes"
+            )
             diagnosis.findings = first_divergence(reference, other, diagnosis.rows, self._sides)
         if steps[-1] < self._reference.recipe.steps:
             diagnosis.untested.append(f"isolation covered {span(steps)}; a fault that starts later is not named")
@@ -227,13 +229,13 @@ class Diagnostician:
         if noisy := sorted({row.key.name for row in native if row.limit > _TOO_NOISY and not row.problem}):
             diagnosis.untested.append(
                 f"rounding alone may move single elements of {noisy[0]} and {len(noisy) - 1:,} more by over "
-                f"{_TOO_NOISY:.0%}, so only their logic and their drift are well tested"
+                f"{_TOO_NOISY:.0%}, so only their logic and their systematic error are well tested"
             )
         if later:
-            diagnosis.untested.append(f"native rounding was measured in {span(steps)}; other steps were judged lifted")
+            diagnosis.untested.append(f"rounding noise was measured in {span(steps)}; other steps only in float64")
 
     def _measure(self, reference: Dump, steps: list[int]) -> tuple[Measured, Measured]:
-        """Each side's native result and its truth, all from the native reference's inputs."""
+        """Each side's native result and its float64 result, all from the inputs of the first side's native run."""
         first, second = self._sides
         reference = self._captured(reference, steps, lifted=False)
         runs = self._runner.run(

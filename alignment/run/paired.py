@@ -25,7 +25,7 @@ class Paired:
             self.free[:2] = dataclasses.replace(first, tensors=in_order | first.tensors), second
 
     def _with_input_gradients(self, dump: Dump) -> Dump:
-        """A run that keeps its bits may lack some, which the same side's isolated runs then have."""
+        """A run that must not change any bit may lack some input gradients, which its isolated runs have."""
         back = {
             key: tensor
             for key, tensor in dump.unpaired.items()

@@ -97,7 +97,9 @@ class RecipeRun:
                 "give it with --set world_size=N"
             )
         if unknown := [name for name in report.open if name not in EFFECTS and name != "template"]:
-            self.untested.append(f"only these few steps show what these keys do: {', '.join(unknown)}")
+            self.untested.append(
+                f"align does not know these keys, so they were tested only by the steps that ran: {', '.join(unknown)}"
+            )
 
     def _one_of_each(self) -> tuple[Recipe, Recipe] | None:
         by_stack = {recipe.stack: recipe for recipe in self._recipes.values()}
@@ -155,5 +157,5 @@ def sort_known(findings: Sequence[Finding], known: Sequence[KnownDivergence]) ->
 
 
 def _accepts(entry: KnownDivergence, finding: Finding) -> bool:
-    """These findings have no size, so an entry with a bound objects to them."""
+    """These findings have no size, so an entry with a bound does not accept them."""
     return entry.names(finding, finding) and not entry.objection(finding)

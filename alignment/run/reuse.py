@@ -81,7 +81,7 @@ def code_state(dump: Path, ranks: int, written_at: Path | None = None) -> tuple[
 
 
 def remember(key: str, job: Job, started_ns: int) -> None:
-    """Note where a finished dump is, unless its code was edited while it ran. Failing to note it is no error."""
+    """Record where a finished dump is, unless its code was edited during the run. A failure to record it is ignored."""
     dump = Path(job.out)
     with contextlib.suppress(AlignError):
         code, changed = code_state(dump, job.parallel.world_size)

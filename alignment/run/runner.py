@@ -120,7 +120,7 @@ class Runner:
         ]
 
     def draw(self, label: str, keys: Mapping[str, dict[str, Any]]) -> list[Drawn]:
-        """The rows that each of these sides' recipes gives by itself, with some keys changed."""
+        """The rows that each side's recipe gives by itself, with some keys changed."""
         return self._together([functools.partial(self._draw, Request(side, label), keys[side]) for side in keys])
 
     def _together(self, tasks: Sequence[Callable[[threading.Event], T]]) -> list[T]:

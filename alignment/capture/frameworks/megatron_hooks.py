@@ -43,7 +43,10 @@ def follow(session: Session, taps: Taps, losses: list[str]) -> None:
 
 
 def _indexer_loss_epsilon() -> float:
-    """Ask for the loss of two tokens, where attention is even and the indexer all but rules one out. 0 if exact."""
+    """The epsilon in the indexer loss, or 0.
+
+    It is measured on two tokens with equal attention, of which the indexer gives one almost no probability.
+    """
     loss_of = getattr(sys.modules.get(_SPARSE_ATTENTION), "compute_dsa_indexer_loss", None)
     if loss_of is None:
         return 0.0

@@ -14,7 +14,7 @@ from alignment.errors import AlignError
 def _parts(optimizer: Any) -> Iterator[Any]:
     if type(optimizer).__name__ == "LayerWiseDistributedOptimizer":
         raise AlignError(
-            "cannot capture Megatron's LayerWiseDistributedOptimizer, which keeps its master weights; "
+            "cannot capture Megatron's LayerWiseDistributedOptimizer, which hides its master weights; "
             "use the optimizer adam or muon, and not dist_muon"
         )
     if hasattr(optimizer, "chained_optimizers"):
@@ -37,7 +37,7 @@ class Shards:
 
     def _add(self, part: Any) -> None:
         if getattr(part.ddp_config, "use_megatron_fsdp", False):
-            raise AlignError("cannot capture Megatron's FSDP, which keeps its gradients; turn use_megatron_fsdp off")
+            raise AlignError("cannot capture Megatron's FSDP, which hides its gradients; turn use_megatron_fsdp off")
         self.gathers_late |= part.ddp_config.overlap_param_gather
         for buffer in part.buffers:
             self.ranks = max(self.ranks, buffer.data_parallel_group.size())

@@ -62,7 +62,7 @@ def search(options: CaptureOptions) -> None:
 
 
 def stack_of(root: paddle.nn.Layer, options: CaptureOptions) -> Stack:
-    """Parallel wrappers are no part of a model."""
+    """Parallel wrappers are not part of a model."""
     follow_paddle()
     follow_optimizers()
     ranks = paddle.distributed.get_world_size()
@@ -98,7 +98,7 @@ def follow_optimizers() -> None:
 
 @patch
 def follow_paddle() -> None:
-    """Hear of each loss, backward pass and clipping."""
+    """Hook each loss, backward pass and clipping."""
     wrap(paddle.Tensor, "backward")(follower.backward)
     wrap(paddle.autograd, "backward")(follower.backward)
     wrap(paddle.nn.functional, "cross_entropy")(_cross_entropy)
@@ -122,7 +122,10 @@ def _follow_clipping(kind: Any) -> None:
 
 
 def _clip(original: Callable[..., Any], clip: Any, gradients: Any) -> Any:
-    """Clipping by the global norm keeps that to itself. It is its only square root, which a logger may repeat."""
+    """Clipping by the global norm does not return that norm.
+
+    It is read from the only square root, which a logger may repeat.
+    """
     if (session := current.training()) is None or not session.in_step or not isinstance(session.stack, PaddleStack):
         return original(clip, gradients)
     # Fleet's clipping sorts the gradients by dtype, and would leave float64 out of the norm.

@@ -131,7 +131,7 @@ def _is_short(values: np.ndarray) -> bool:
 
 
 def _constants_again(layer: paddle.nn.Layer, old: dict[str, paddle.Tensor]) -> dict[str, paddle.Tensor]:
-    """Those of a twin that is built under the lift, where they are the old ones with more digits."""
+    """The constants of a copy that is built under the lift, if they are the old ones with more digits."""
     states = paddle.get_rng_state(), np.random.get_state(), random.getstate()
     try:
         args, kwargs = _arguments[id(layer)]

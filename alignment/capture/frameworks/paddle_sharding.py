@@ -16,7 +16,7 @@ from alignment.errors import AlignError
 
 
 def _refusal(what: str, remedy: str) -> AlignError:
-    return AlignError(f"cannot capture {what}, which keeps its gradients to itself; {remedy}")
+    return AlignError(f"cannot capture {what}, which hides its gradients; {remedy}")
 
 
 def refuse_later_stage(wrapper: Any) -> None:

@@ -91,7 +91,7 @@ class PaddleStack(Stack):
         return self._shards.weight(tensor) if tensor in self._shards and self._shards.gathers_late else tensor
 
     def updated(self, tensor: Any, optimizer: Any) -> Any:
-        """Of a weight that is its own master, each rank's copy also shows what Paddle has gathered."""
+        """A weight without a master copy is recorded on each rank, which also tests what Paddle gathered."""
         is_own_master = tensor in self._shards and not self._shards.has_master(tensor)
         return self.weight(tensor) if is_own_master else self.master(tensor, optimizer)
 
@@ -166,7 +166,10 @@ class PaddleStack(Stack):
             inner._learning_rate, inner._learning_rate_map = own
 
     def steps_taken(self, optimizer: Any) -> int:
-        """Adam keeps no count, but a power of each beta. Once that has run down to nothing, the schedule tells."""
+        """Adam keeps no step count, only a power of each beta.
+
+        Once that has reached zero, the schedule gives the step.
+        """
         inner = innermost(optimizer)
         if isinstance(steps := vars(inner).get("steps"), int):  # the reference optimizer does
             return steps

@@ -49,7 +49,7 @@ class _Lift(TorchFunctionMode):
 
 @patch
 def lift() -> None:
-    """Lift this thread, and the backward passes that it starts, for good. Casts to bf16 and fp16 are left alone."""
+    """Lift this thread and its backward passes permanently. Casts to bf16 and fp16 are not changed."""
     torch.set_default_dtype(torch.float64)
     _Lift().__enter__()
     wrap(torch, "set_default_dtype")(lambda original, dtype: original(_widened(dtype)))  # loaders set it as they build

@@ -20,7 +20,7 @@ def refuse_closed_wrappers(root: torch.nn.Module) -> None:
     for kind in {base for module in root.modules() for base in type(module).__mro__}:
         if kind.__name__ in _CLOSED:
             library = kind.__module__.partition(".")[0]
-            raise AlignError(f"cannot capture {library}'s {kind.__name__}, which keeps its gradients; {_REMEDY}")
+            raise AlignError(f"cannot capture {library}'s {kind.__name__}, which hides its gradients; {_REMEDY}")
 
 
 def refuse_hidden_gradients(model: torch.nn.Module, optimized: Iterable[Any]) -> None:

@@ -1,1 +1,1 @@
-"""Taps on the parts that many classes play: RoPE, routers and indexers."""
+"""Taps on the parts that many model classes implement: RoPE, routers and indexers."""

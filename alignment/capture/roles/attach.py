@@ -1,4 +1,4 @@
-"""The order in which a model's taps go on."""
+"""The order in which a model's taps are attached."""
 
 from __future__ import annotations
 

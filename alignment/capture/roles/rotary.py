@@ -112,7 +112,7 @@ def _as_one_head(taps: Taps, scope: Scope, tensor: Any, site: Site | None) -> di
 
 
 def _in_halves(taps: Taps, site: Site, before: Any, after: Any) -> Site:
-    """Some stacks leave the two channels of a rotated pair side by side, and others part them. The dump parts them."""
+    """Some stacks keep the channels of a rotated pair interleaved. The dump always has them half-split."""
     if not taps.recorder.active:
         return site
     if site.name not in taps.keeps_pairs:
@@ -127,7 +127,7 @@ def _in_halves(taps: Taps, site: Site, before: Any, after: Any) -> Site:
 
 
 def _keeps_pairs(before: np.ndarray, after: np.ndarray) -> bool:
-    """A rotation keeps the length of each pair, but for one common factor. If nothing turned, nothing shows."""
+    """A rotation keeps the length of each pair, up to one common factor. Without any rotation, this cannot be told."""
     if before.shape[-1] % 2 or np.array_equal(before, after):
         return False
     old, new = (np.hypot(each[..., 0::2], each[..., 1::2], dtype=np.float64) for each in (before, after))

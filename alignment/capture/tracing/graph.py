@@ -128,7 +128,7 @@ class Graph:
         return self.add(call, Seen(value, np.array(value, np.float64), "float64"))
 
     def pass_on(self, tensor: Any, tap: str, lines: tuple[Line, ...] = ()) -> None:
-        """Both sides go on from this value, so what led to it is of no further concern."""
+        """Both sides continue from this value, so the operations before it no longer matter."""
         if seen := self.see(tensor):
             self._makers.pop(seen.content, None)
             self._passed_on.setdefault(seen.content, Operation(tap, tapped_at=lines))

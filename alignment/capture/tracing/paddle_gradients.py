@@ -1,4 +1,4 @@
-"""Paddle's backward pass. Its engine shows no operations, so each gradient is put down to the forward lines."""
+"""Paddle's backward pass. Its engine shows no operations, so each gradient is assigned to lines of the forward pass."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which of a trainer's numbers stand behind one that the capture has put together, such as a step's mean loss."""
+"""Which of a trainer's values make up a number that the capture computed, such as a step's mean loss."""
 
 from __future__ import annotations
 

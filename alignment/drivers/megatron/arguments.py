@@ -1,4 +1,4 @@
-"""A job in ms-swift's vocabulary."""
+"""A job as ms-swift's arguments."""
 
 from __future__ import annotations
 
@@ -65,7 +65,10 @@ def swift_arguments(job: Job, model: Checkpoint) -> MegatronArguments:
 
 
 def _accepted(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Releases and forks differ. A feature that this one lacks is off, so only a wish to use it is refused."""
+    """Releases and forks differ.
+
+    A feature that this one lacks is off, so it is refused only if the case turns it on.
+    """
     known = field_names(MegatronArguments)
     for name, value in arguments.items():
         if name not in known and value:

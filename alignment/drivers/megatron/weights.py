@@ -36,5 +36,5 @@ def _export_problems(chunks: Sequence[torch.nn.Module], folder: Path, model: Mod
             if not torch.equal(exported.cpu(), torch.from_numpy(stored[name].read()).to(exported.dtype)):
                 yield f"{name} is exported with other values than it has in the checkpoint"
         elif not model.why_skipped(name):
-            yield f"the model has a tensor {name} that the checkpoint has not"
+            yield f"the model has a tensor {name} that the checkpoint lacks"
     yield from (f"{name} is in no part of the model" for name in sorted(unused))

@@ -69,7 +69,7 @@ def _model_class(model_type: str, *, through_fleet: bool) -> Any:
 
 
 def _spell_out(config: Any, described: ModelConfig) -> None:
-    """What config.json means by leaving a key out, where the library assumes something else."""
+    """Set the keys that config.json leaves out, where the library's default differs from the usual meaning."""
     if getattr(config, "num_nextn_predict_layers", 0):
         config.num_nextn_predict_layers = described.mtp_layers
     rope = getattr(config, "rope_parameters", None)

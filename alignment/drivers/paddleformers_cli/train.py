@@ -1,4 +1,4 @@
-"""Running `paddleformers-cli train` in this process. Only where its batches come from, and when it stops, are ours."""
+"""Running `paddleformers-cli train` in this process. align changes only its batches and when it stops."""
 
 from __future__ import annotations
 

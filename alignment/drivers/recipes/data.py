@@ -1,4 +1,4 @@
-"""A recipe's own batches on their way out, and the shared ones on their way in."""
+"""Writing out a recipe's own batches, and reading in the batches that both sides share."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _RATES = 1000
 
 
 class Enough(BaseException):
-    """Ends the library's loop after the last step that is wanted. Its own length stays, and so does its schedule."""
+    """Ends the library's loop after the last wanted step. Its number of steps and its schedule stay unchanged."""
 
 
 def pieces(tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> list[str]:

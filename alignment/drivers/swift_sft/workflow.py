@@ -1,4 +1,4 @@
-"""Running `megatron sft` in this process. Only where its batches come from, and when it stops, are ours."""
+"""Running `megatron sft` in this process. align changes only its batches and when it stops."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def run(job: Job, ready: Ready) -> list[dict[str, Any]]:
 
 
 def _cache_in_the_run(job: Job) -> None:
-    """ms-swift keeps tokenised copies of its data. Only what comes from a hub is worth the user's own cache."""
+    """ms-swift caches tokenised data. That goes in the run's folder, unless the data comes from a hub."""
     names = job.options.get("dataset") or []
     if all(str(name).startswith("/") for name in ([names] if isinstance(names, str) else names)):
         os.environ["MODELSCOPE_CACHE"] = str(Path(job.batches).with_name("cache"))

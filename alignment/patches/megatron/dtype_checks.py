@@ -1,4 +1,4 @@
-"""Under the lift, code that refuses any tensor but a float32 one. The lift sees calls, and no comparison of dtypes."""
+"""Under the lift, for code that accepts only float32 tensors. The lift changes calls, not comparisons of dtypes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Patches for a run on the CPU: Megatron, mcore-bridge and ms-swift name CUDA outright. None changes any arithmetic."""
+"""Patches for a run on the CPU, since Megatron, mcore-bridge and ms-swift hard-code CUDA.
+
+None changes any arithmetic.
+"""
 
 from __future__ import annotations
 

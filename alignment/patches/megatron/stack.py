@@ -1,4 +1,4 @@
-"""The order in which the patch sets go in. Call `prepare` before anything has imported Megatron."""
+"""The order in which the patch sets are applied. Call `prepare` before anything has imported Megatron."""
 
 from __future__ import annotations
 
@@ -25,6 +25,6 @@ def prepare(*, device: str, accurate: bool, compiled: bool = True) -> None:
 
 @patch
 def no_compile() -> None:
-    """Megatron's fused functions go through torch.compile: a C++ build each on a CPU, and out of the lift's sight."""
+    """Megatron's fused functions use torch.compile, which needs a C++ build on a CPU and bypasses the lift."""
     # Switching dynamo off instead would still import the whole compiler, which takes two seconds.
     wrap(torch, "compile")(lambda _, function=None, **options: (lambda each: each) if function is None else function)
