@@ -113,19 +113,25 @@ def padding(subject: Subject) -> Variation:
 
 
 def microbatches(subject: Subject) -> Variation:
-    """The auxiliary loss is defined on a microbatch, so it is left out of both runs."""
+    """The auxiliary loss is defined on a microbatch, so it is left out of both runs.
+
+    The first row is trained on its prompt too. Otherwise a loss on shifted labels, such as MTP's, would count as many
+    tokens as the main loss in every microbatch, and a mix-up of the two counts could not show.
+    """
     rows = _rows(subject)
     number, size = rows.lengths.shape
     shape = (number * size, 1) if size > 1 else (ranks := subject.usual.parallel.dp, number // ranks)
     if shape == (number, size):
         raise NotApplicableError("each rank has only one row a step")
-    rows = Rows(*(array.reshape(*shape, *array.shape[2:]) for array in rows))
+    rows.labels[0, 0, : rows.lengths[0, 0] - 1] = rows.input_ids[0, 0, 1 : rows.lengths[0, 0]]
+    split = Rows(*(array.reshape(*shape, *array.shape[2:]) for array in rows))
     plain, varied = (
-        each.training(aux_loss_weight=0.0) for each in (subject.usual, _training_on(subject, rows, "split"))
+        _training_on(subject, each, label).training(aux_loss_weight=0.0)
+        for each, label in ((rows, "whole"), (split, "split"))
     )
-    detail = f"{shape[0]} x {count(shape[1], 'row')} against {number} x {size}"
+    detail = f"microbatches of {count(shape[1], 'row')} against {size}"
     cause = "the gradient depends on how the batch is split into microbatches"
-    return Variation(plain, varied, detail, cause, "averaging", rows)
+    return Variation(plain, varied, detail, cause, "averaging", split)
 
 
 def _can_run(subject: Subject, setup: Setup) -> bool:
