@@ -206,6 +206,8 @@ def _backend_problems(side: SidePlan, model: ModelConfig, case: Case) -> Iterato
     if not lowest <= side.recipe.seed <= highest:
         key = f"sides.{side.name}.train.seed" if "seed" in side.side.train else "train.seed"
         yield f"backend {name} needs a {key} from {lowest} to {highest}, not {side.recipe.seed}"
+    if side.recipe.lora and name == "paddle" and side.parallel.tp > 1:
+        yield "train.lora needs tp: 1 on the backend paddle, whose parallel linears PaddleFormers' LoRA cannot replace"
     for feature in backend.lacks(side.recipe):
         able = [other for other, each in BACKENDS.items() if feature in each.features and not each.workflow]
         yield f"backend {name} does not support train.{feature}, which is for {', '.join(able)}"

@@ -82,15 +82,13 @@ def _unsupported(recipe: Recipe) -> Iterator[str]:
     if recipe.stack == "swift":
         if given.get("rlhf_type") or given.get("task_type", "causal_lm") != "causal_lm":
             yield "only the fine-tuning of a causal language model can be run; use `align capture` for this recipe"
-        if (tuner := given.get("tuner_type", "full")) != "full":
-            yield f"tuner_type: {tuner} cannot be run, because ms-swift's adapters need Transformer Engine's linears"
+        if (tuner := given.get("tuner_type", "full")) not in ("full", "lora"):
+            yield f"tuner_type: {tuner} cannot be run; only full and lora can"
         return
     if str(given.get("stage", "SFT")) not in ("SFT", "PT") or given.get("dataset_type") == "pretrain":
         yield "only the stages SFT and PT on text can be run; use `align capture` for this recipe"
     if not paddle.is_for_cli(recipe):
         yield "has none of the keys of paddleformers-cli, such as `stage`; use `align capture` for your own script"
-    if recipe.get("fine_tuning", str).lower() == "lora":
-        yield f"LoRA cannot be run ({recipe.source('fine_tuning')}); set `fine_tuning: full`"
     if not same(given.get("do_train"), True) or same(given.get("make_offline_data"), True):
         yield "trains nothing; it needs `do_train: true`, and no make_offline_data"
 

@@ -26,7 +26,7 @@ __all__ = ["Held", "Pairer", "Placed"]
 class Pairer:
     def __init__(self, source: Mapping[str, Tensor], reference: Dump | None = None) -> None:
         """`source` is a checkpoint, or the first weights of `reference`."""
-        self._source = source
+        self._source, self.of_checkpoint = source, reference is None
         self._taps = Taps(reference) if reference else None
         self._entries: list[Entry] = []
         self._modules = Modules()

@@ -48,21 +48,25 @@ _PADDLEFORMERS = Preload(("alignment.drivers.paddleformers.train",), _PADDLE.log
 _SWIFT_SFT = Preload(("alignment.drivers.swift_sft.on_cpu",), _MEGATRON.loggers)
 _PADDLEFORMERS_CLI = Preload(("alignment.drivers.paddleformers_cli.train",), _PADDLE.loggers)
 _BALANCING = ("aux_loss_weight", "router_bias_update_rate")
+_TUNING = ("frozen", "lora")
 _RESUME = ("resume_after",)
 _SHARDED = ("dp", "sharded_optimizer")
 
 BACKENDS = {
     "megatron": Backend(
-        "torch", _MEGATRON, ("tp", "sp", "ep", "pp", "vpp", *_SHARDED), features=("recompute", *_BALANCING, *_RESUME)
+        "torch",
+        _MEGATRON,
+        ("tp", "sp", "ep", "pp", "vpp", *_SHARDED),
+        features=("recompute", *_BALANCING, *_TUNING, *_RESUME),
     ),
     "transformers": Backend(
-        "torch", _TRANSFORMERS, _SHARDED, extra_losses=False, features=("aux_loss_weight", *_RESUME)
+        "torch", _TRANSFORMERS, _SHARDED, extra_losses=False, features=("aux_loss_weight", *_TUNING, *_RESUME)
     ),
     "paddle": Backend(
         "paddle",
         _PADDLE,
         ("tp", "sp", "ep", "pp", *_SHARDED),
-        features=(*_BALANCING, *_RESUME),
+        features=(*_BALANCING, *_TUNING, *_RESUME),
         own_code=("model", "optimizer"),
     ),
     "paddleformers": Backend(
@@ -71,7 +75,7 @@ BACKENDS = {
         _SHARDED,
         precisions=("lifted", "float32"),
         extra_losses=False,
-        features=("aux_loss_weight", *_RESUME),
+        features=("aux_loss_weight", *_TUNING, *_RESUME),
         own_code=("optimizer",),
     ),
     "paddlefleet": Backend(
@@ -79,7 +83,7 @@ BACKENDS = {
         Preload(("alignment.drivers.paddlefleet.train",), _PADDLE.loggers),
         precisions=("lifted", "float32"),
         extra_losses=False,
-        features=_RESUME,
+        features=("frozen", *_RESUME),
         own_code=("optimizer",),
         gpu_package="paddlefleet",
     ),

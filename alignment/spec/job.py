@@ -50,6 +50,10 @@ class Lora:
     alpha: float = _key(8.0, gt=0)
     targets: tuple[str, ...] = ("o_proj", "down_proj")  # linear layers, by their last name in the checkpoint
 
+    def adapts(self, name: str) -> bool:
+        """Of a tensor in the checkpoint."""
+        return name.endswith(tuple(f".{target}.weight" for target in self.targets))
+
 
 @dataclass(frozen=True)
 class Recipe:

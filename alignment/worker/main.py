@@ -20,6 +20,7 @@ from alignment.spec.backends import BACKENDS
 from alignment.spec.job import Job
 from alignment.spec.protocol import ERROR, PROGRESS
 from alignment.worker.code_state import write_code_list
+from alignment.worker.tuning import tune
 
 
 def run(job: Job) -> None:
@@ -42,6 +43,7 @@ def run(job: Job) -> None:
 
 def _make_ready(job: Job, model: Any) -> None:
     """Called after the weights are loaded, and before any tap, wrapper or optimizer."""
+    tune(job, model)
     if job.lift:  # before the patch, so that what it makes is lifted too
         importlib.import_module(f"alignment.capture.frameworks.{BACKENDS[job.backend].framework}_lift").lift_model(
             model

@@ -86,6 +86,7 @@ class MegatronStack(TorchStack):
         return names
 
     def sharded_side(self, module: Any) -> str | None:
+        module = getattr(module, "base_layer", module)  # inside LoRA's wrapper
         mode = getattr(module, "parallel_mode", None)  # Transformer Engine's word
         if isinstance(module, tensor_parallel.ColumnParallelLinear) or mode == "column":
             return None if getattr(module, "gather_output", False) else "output"

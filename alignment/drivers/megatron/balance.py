@@ -24,7 +24,7 @@ class RouterPadding:
         self.real: torch.Tensor | None = None  # of the microbatch at hand: `[rows, length]`, 0 on padding
         self._parallel = job.parallel
         if job.recipe.aux_loss_weight and job.use_accuracy_compatible:
-            aux_loss.same_weight_on_each_rank()
+            aux_loss.tokens_counted_once()
         for chunk in chunks if job.recipe.balances else ():
             for block in (chunk.decoder, *([chunk.mtp] if getattr(chunk, "mtp_process", False) else ())):
                 wrap(block, "forward")(self._forward)

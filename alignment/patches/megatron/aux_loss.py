@@ -5,23 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from alignment.patches.registry import patch, wrap
 
 
 @patch
-def same_weight_on_each_rank() -> None:
-    """Ranks that share a row each weigh their part of the loss by their own number of real tokens.
+def tokens_counted_once() -> None:
+    """With a padding mask, a rank reads its own number of tokens from a tensor that was just summed in place.
 
-    Padding lies at the end of a row, so the loss depends on the layout. Give each rank the mean of those numbers.
+    The auxiliary loss is then too large by the number of ranks that share a row. Give each rank its even share.
     """
-    from megatron.core.transformer.moe.router import TopKRouter
+    from megatron.core.transformer.moe import router
 
-    @wrap(TopKRouter, "attach_and_log_load_balancing_loss")
-    def attach(original: Callable[..., Any], router: Any, *args: Any, **kwargs: Any) -> Any:
-        own, group = kwargs.get("valid_token_count"), router.tp_cp_group
-        if isinstance(own, torch.Tensor) and group.size() > 1:
-            torch.distributed.all_reduce(total := own.clone(), group=group)
-            kwargs["valid_token_count"] = total / group.size()
-        return original(router, *args, **kwargs)
+    @wrap(router, "get_tokens_per_expert_and_token_count")
+    def count(original: Callable[..., Any], routing_map: Any, reduce_group: Any, **kwargs: Any) -> Any:
+        by_expert, _, total = original(routing_map, reduce_group, **kwargs)
+        return by_expert, total / reduce_group.size(), total

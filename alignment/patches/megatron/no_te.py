@@ -132,6 +132,7 @@ class ReplicatedLinear(torch.nn.Module):
 
     def __init__(self, inputs: int, outputs: int, *, config: Any, init_method: Any, bias: bool, **_: Any) -> None:
         super().__init__()
+        self.config, self.input_size, self.output_size = config, inputs, outputs  # which LoRA reads
         if bias:
             raise AlignError("a replicated linear with a bias needs Transformer Engine")
         self.weight = torch.nn.Parameter(

@@ -20,3 +20,7 @@ class Context:
     def of(cls, positions: paddle.Tensor, real: paddle.Tensor | None = None) -> Context:
         order = paddle.arange(positions.shape[1]).unsqueeze(0)
         return cls(positions, order.unsqueeze(2) >= order.unsqueeze(1), real)
+
+    def trained_losses(self) -> list[paddle.Tensor]:
+        """A loss that reaches only frozen parameters is no part of what is backpropagated."""
+        return [each for each in self.further_losses if not each.stop_gradient]

@@ -107,7 +107,7 @@ class CausalLM(nn.Layer):
         context.received = received
         x = model(input_ids, context)
         if model.lm_head is None:
-            return Unfinished(sum(context.further_losses), x)
+            return Unfinished(sum(context.trained_losses()), x)
         main = self.loss(model.lm_head(x), labels, mask)
         objective = main.total
         for depth in range(self.mtp_depth):
@@ -116,7 +116,7 @@ class CausalLM(nn.Layer):
             x = model.layers[model.depth + depth](x, model.embedding(input_ids), context)
             mtp = getattr(self, mtp_loss_name(depth))(model.lm_head(x), labels, mask)
             objective = objective + mtp.total * self.mtp_scale(main.labels, mtp.labels)
-        return Losses(sum(context.further_losses, objective), main)
+        return Losses(sum(context.trained_losses(), objective), main)
 
     def mtp_scale(self, main_labels: int, mtp_labels: int) -> float:
         """Gradients are later divided by the main label count, and MTP may have fewer."""
