@@ -33,6 +33,11 @@ def strip_colour(text: str) -> str:
     return _TERMINAL_CODE.sub("", text) if "\x1b" in text else text
 
 
+def printable(text: object) -> str:
+    """A path need not be UTF-8, and JSON must be."""
+    return str(text).encode(errors="replace").decode()
+
+
 def read_text(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
     """A whole document, without byte-order mark or colour codes, and with Unix line ends."""
     try:

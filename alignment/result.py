@@ -259,9 +259,12 @@ class Result(BaseModel):
     started: str = ""  # ISO 8601, UTC
     seconds: float = 0.0
     rerun: str = ""
+    cwd: str = ""  # the folder that the paths in `rerun` start from
     directory: str = ""
     rows_sha256: str = ""  # of the file of rows that was saved with it
     rows: SkipValidation[list[Row]] = Field(default_factory=list, exclude=True, repr=False)  # in execution order
+    # A tensor's name -> the frameworks' own names for it, where those are different. They are stored with the rows.
+    native_names: dict[str, list[str]] = Field(default_factory=dict, exclude=True, repr=False)
 
     @property
     def exit_status(self) -> ExitStatus:
@@ -279,7 +282,7 @@ class Result(BaseModel):
         return self.exit_status == ExitStatus.ALIGNED
 
     def save(self, directory: Path) -> None:
-        text = "".join(_row_lines(self.rows))
+        text = "".join(_row_lines(self.rows, self.native_names))
         self.rows_sha256 = _checksum(text)
         write_atomic(directory / ROWS_FILE, text)
         write_atomic(directory / RESULT_FILE, self.model_dump_json(indent=1))
@@ -297,7 +300,7 @@ class Result(BaseModel):
 
     def _load_rows(self, path: Path) -> None:
         text = read_text(path, 1 << 32).replace("\r\n", "\n")
-        self.rows = [_parse_row(line, path) for line in text.split("\n") if line]
+        self.rows = [_parse_row(line, path, self.native_names) for line in text.split("\n") if line]
         if self.rows_sha256:
             whole = self.rows_sha256 == _checksum(text)
         else:  # an earlier release wrote it, and recorded only how many rows were compared
@@ -313,22 +316,27 @@ def _checksum(text: str) -> str:
     return hashlib.sha256(text.strip().encode()).hexdigest()
 
 
-def _row_lines(rows: Iterable[Row]) -> Iterable[str]:
+def _row_lines(rows: Iterable[Row], native_names: dict[str, list[str]]) -> Iterable[str]:
     for row in rows:
         numbers = {name: _json_number(getattr(row, name)) for name in ("rel_l2", "rel_max", "limit")}
         optional = {
             name: value for name in ("worst_index", "problem", "detail", "rule") if (value := getattr(row, name))
         }
+        if names := native_names.get(row.key.name):
+            optional["native"] = names
         yield json.dumps({**row.key._asdict(), "status": row.status, **numbers, **optional}) + "\n"
 
 
-def _parse_row(line: str, path: Path) -> Row:
+def _parse_row(line: str, path: Path, native_names: dict[str, list[str]]) -> Row:
+    """It adds the line's own names to `native_names`."""
     item = parse_json(line, path)
     try:
         key = Key(*(item[name] for name in Key._fields))
         rel_l2, rel_max, limit = (float(item[name]) for name in ("rel_l2", "rel_max", "limit"))
         worst = tuple(item["worst_index"]) if "worst_index" in item else None
         problem, detail, rule = (item.get(name, "") for name in ("problem", "detail", "rule"))
+        if "native" in item:
+            native_names[key.name] = list(map(str, item["native"]))
         return Row(key, item["status"], rel_l2, rel_max, limit, worst, problem, detail, rule)
     except (KeyError, TypeError, ValueError):
         raise AlignError(f"{path}: malformed row {line[:80]!r}") from None

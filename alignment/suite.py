@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import pytest
 from alignment import locations
 from alignment.baseline.store import Store
 from alignment.case.discovery import find_cases
-from alignment.case.load import LoadedCase, load_case
+from alignment.case.load import LoadedCase, case_argument, load_case
 from alignment.errors import AlignError
 from alignment.folders.directory import drop_dumps, failure, record_failure
 from alignment.launch.optional import absent_package
@@ -98,8 +99,9 @@ class CaseTests(pytest.Collector):
                 result = run_case(self._loaded, options).result
         except AlignError as error:
             result = failure(self.name, str(error))
+            rerun = "" if self._clash else shlex.join(["align", "run", case_argument(self._case_file)])
             with contextlib.suppress(AlignError):  # the folder of runs may be what is wrong
-                result = record_failure(self.name, str(error), root=root)
+                result = record_failure(self.name, str(error), root=root, rerun=rerun)
         result.rows = []
         config.add_cleanup(lambda: self._clean_up(result))
         return result

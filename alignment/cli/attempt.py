@@ -10,9 +10,11 @@ import contextlib
 import importlib
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from alignment.files import printable
 from alignment.folders.directory import (
     DEFAULT_ROOT,
     LATEST,
@@ -23,7 +25,7 @@ from alignment.folders.directory import (
 )
 from alignment.folders.earlier import holds_result
 from alignment.launch.agents.redact import Redactor
-from alignment.locations import RECIPES
+from alignment.locations import AUDIT_SUFFIX, RECIPES
 from alignment.result import RESULT_FILE, RUN_MARK
 
 # Every NAME=VALUE in a word, also inside `--env=NAME=VALUE`. A message may quote it, and is saved.
@@ -31,17 +33,19 @@ _ASSIGNMENT = re.compile(r"(\w+)=(?=(.*))", re.DOTALL)
 
 
 class Attempt:
-    """One call of `run`, `freeze`, `submit`, `diff` or `report`, and the places where it would leave a result."""
+    """One call of a command that leaves a result or a report, and the places where it would leave it."""
 
     def __init__(self, argv: Sequence[str]) -> None:
         self._command = argv[0]
         self._redact = Redactor(os.environ, *(dict(_ASSIGNMENT.findall(word)) for word in argv))
+        self._typed = printable(shlex.join(["align", *map(self._redact, argv)]))
         parser = argparse.ArgumentParser()
         importlib.import_module(f"alignment.cli.{self._command}").add_arguments(parser)
         words, flags = _read(argv[1:], parser)
         self._out: Path | None = Path(flags["--out"]) if flags.get("--out") else parser.get_default("out")
         cases = [] if self._command in ("diff", "report") else list(map(_case_name, words))
-        cases = [RECIPES] if self._command == "run" and len(cases) == 2 else cases
+        cases = [RECIPES] if self._command in ("run", "audit") and len(cases) == 2 else cases
+        cases = [case + AUDIT_SUFFIX for case in cases] if self._command == "audit" else cases
         places = {DEFAULT_ROOT / case / LATEST: case for case in cases if case not in ("", "..")}
         if self._out:
             places = {self._out: next(iter(cases), "")}
@@ -63,9 +67,9 @@ class Attempt:
         elif self._command == "diff":
             if holds_result(place):
                 with result_directory(place):
-                    failure("", message, place).save(place)
+                    failure("", message, place, rerun=self._typed).save(place)
         elif holds_result(place) or (place / RUN_MARK).exists() or (not self._out and _has_runs(place.parent)):
-            record_failure(case, message, self._out)
+            record_failure(case, message, self._out, rerun=self._typed)
 
 
 def _read(argv: Sequence[str], parser: argparse.ArgumentParser) -> tuple[list[str], dict[str, str]]:

@@ -6,8 +6,10 @@ import argparse
 import contextlib
 import datetime
 import math
+import shlex
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from alignment.cli.output import add_verbose_argument
@@ -15,7 +17,8 @@ from alignment.cli.read_flags import add_read_arguments, read_options
 from alignment.compare.diff import diff_dumps
 from alignment.dump.readers import open_pair
 from alignment.errors import AlignError
-from alignment.folders.directory import result_directory
+from alignment.files import printable
+from alignment.folders.directory import result_directory, working_folder
 from alignment.report.styling import wants_colour
 from alignment.report.terminal import render
 from alignment.result import Result
@@ -51,24 +54,33 @@ def execute(args: argparse.Namespace) -> int:
 
 def _compare(args: argparse.Namespace) -> int:
     started, clock = datetime.datetime.now(datetime.timezone.utc), time.monotonic()
-    _save(Result(verdict="error", error="the comparison did not finish"), args.out)  # in case of a kill
+    _save(Result(verdict="error", error="the comparison did not finish"), args)  # in case of a kill
     try:
         a, b = open_pair(args.a, args.b, read_options(args))
         result = diff_dumps(a, b, args.gate, args.limit, dict(args.waive))
     except AlignError as error:
-        _save(Result(verdict="error", error=str(error)), args.out)
+        _save(Result(verdict="error", error=str(error)), args)
         raise
     result.started, result.seconds = started.isoformat(timespec="seconds"), time.monotonic() - clock
-    _save(result, args.out)
+    _save(result, args)
     colour = wants_colour(sys.stdout)
     print(result.model_dump_json() if args.json else render(result, verbose=args.verbose, colour=colour))
     return result.exit_status
 
 
-def _save(result: Result, directory: Path | None) -> None:
-    if directory:
-        result.directory = str(directory.resolve())
-        result.save(directory)
+def _save(result: Result, args: argparse.Namespace) -> None:
+    if args.out:
+        result.directory = str(args.out.resolve())
+        result.rerun, result.cwd = _rerun(args.argv), working_folder()
+        result.save(args.out)
+
+
+def _rerun(argv: Sequence[str]) -> str:
+    """The command as it was typed, without the flags that say where its result goes."""
+    output = argparse.ArgumentParser(add_help=False)
+    output.add_argument("--out")
+    output.add_argument("--json", action="store_true")
+    return printable(shlex.join(["align", *output.parse_known_args(argv)[1]]))
 
 
 def _waiver(text: str) -> tuple[str, str]:

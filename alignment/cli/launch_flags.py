@@ -47,17 +47,6 @@ def launch_choices(args: argparse.Namespace) -> LaunchChoices:
     )
 
 
-def launch_arguments(choices: LaunchChoices) -> list[str]:
-    """Flags that make the same choices from any folder. They hold the values given to --env, secret or not."""
-    single = ("platform", "hooks", "tuning", "tuning_dir", "runtime", "nodes", "executor")
-    flags = [(key.replace("_", "-"), getattr(choices, key)) for key in single]
-    flags += [("env", f"{name}={value}") for name, value in choices.env]
-    flags += [("container", image if side == EVERY_SIDE else f"{side}={image}") for side, image in choices.container]
-    flags += [("mount", path) for path in choices.mounts]
-    flags += [("passthrough", pattern) for pattern in choices.passthrough]
-    return [f"--{flag}={value}" for flag, value in flags if value is not None]
-
-
 def _variable(text: str) -> tuple[str, str]:
     if not (found := _ASSIGNMENT.fullmatch(text)):
         raise AlignError(f"--env {text.partition('=')[0]}: expected NAME=VALUE, such as NCCL_DEBUG=INFO")

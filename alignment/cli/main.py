@@ -71,7 +71,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         if argv and argv[0] == name:
             module = importlib.import_module(f"alignment.cli.{name}")
             module.add_arguments(subparser)
-            subparser.set_defaults(execute=module.execute)
+            subparser.set_defaults(execute=module.execute, argv=argv)
     return parser.parse_args(argv)
 
 

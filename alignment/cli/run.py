@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alignment.case.load import LoadedCase, load_case, load_pair
-from alignment.cli.launch_flags import add_launch_arguments, launch_arguments, launch_choices
+from alignment.cli.launch_flags import add_launch_arguments, launch_choices
 from alignment.cli.output import add_verbose_argument, print_result
 from alignment.errors import AlignError
 from alignment.launch.parents import warm_parents
@@ -34,20 +34,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_case_arguments(parser)
 
 
-def case_and_options(args: argparse.Namespace, flags: Sequence[str]) -> tuple[LoadedCase, RunOptions]:
+def case_and_options(args: argparse.Namespace, flags: Sequence[str] = ()) -> tuple[LoadedCase, RunOptions]:
     """`flags` are the command's own, for the rerun line."""
-    choices, backend = launch_choices(args), ["--backend", args.backend] if args.backend else []
+    choices = launch_choices(args)
     if args.other and args.backend:
         raise AlignError("--backend has no effect on two recipes, which name their own trainers")
     loaded = load_pair(args.case, args.other, args.set) if args.other else load_case(args.case, args.set, args.backend)
-    flags = (*flags, *backend, *launch_arguments(choices))
-    return loaded, RunOptions(out=args.out, fresh=args.fresh, launch=choices, flags=flags)
+    return loaded, RunOptions(out=args.out, fresh=args.fresh, launch=choices, flags=tuple(flags))
 
 
 @warm_parents()
 def execute(args: argparse.Namespace) -> int:
-    flags = ["--gate", args.gate] * (args.gate != "rounding") + ["--no-baseline"] * args.no_baseline
-    loaded, options = case_and_options(args, flags)
+    loaded, options = case_and_options(args)
     options = dataclasses.replace(options, gate=args.gate, baseline=not (args.no_baseline or args.other))
     result = run_case(loaded, options).result
     print_result(result, as_json=args.json, verbose=args.verbose)

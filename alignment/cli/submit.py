@@ -11,17 +11,16 @@ from pathlib import Path
 from alignment.case.load import load_case
 from alignment.case.plan import make_plan
 from alignment.cli import run
-from alignment.cli.launch_flags import launch_arguments, launch_choices
+from alignment.cli.launch_flags import launch_choices
 from alignment.cli.output import print_result
 from alignment.errors import AlignError
 from alignment.files import write_atomic
-from alignment.folders.directory import run_directory, run_path
+from alignment.folders.directory import SCRIPT_FILE, run_directory, run_path
 from alignment.launch import slurm
 from alignment.launch.job_script import JOB_LOG, JobScript, check_job, job_script
 from alignment.launch.processes import tail
 from alignment.result import RESULT_FILE, Result
 
-SCRIPT_FILE = "job.sbatch"
 _SBATCH_FLAGS = ("partition", "account", "time", "gpus-per-node")
 
 
@@ -39,7 +38,7 @@ def execute(args: argparse.Namespace) -> int:
     loaded = load_case(args.case, args.set, args.backend)
     plan, choices = make_plan(loaded), dataclasses.replace(launch_choices(args), nodes=args.nodes or 1)
     check_job(plan, choices)
-    arguments = [str(loaded.path), *_run_arguments(args), *launch_arguments(choices)]
+    arguments = [str(loaded.path), *_run_arguments(args), *choices.arguments()]
 
     def script_for(directory: Path) -> JobScript:
         return job_script(plan, choices, directory, arguments, _sbatch_options(args))

@@ -19,6 +19,7 @@ from alignment.compare.verdict import Comparison, decide
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor
 from alignment.errors import did_you_mean
+from alignment.files import printable
 from alignment.pairing.dumps import pair_dumps
 from alignment.result import Finding, Gate, Result, Row, Side, Strength
 from alignment.validation import validate
@@ -39,7 +40,7 @@ def diff_dumps(
     entries = [BitWaiver(name=name, reason=reason) for name, reason in (waivers or {}).items()]
     policy = Policy(gate, entries if gate == "bitwise" else ())
     rows = policy.apply(judge(a, b, asked) if asked else judge_allowing_drift(a, b))
-    doubts = [_printable(doubt) for doubt in _doubts(a, b, rows, names, limit)]
+    doubts = [printable(doubt) for doubt in _doubts(a, b, rows, names, limit)]
     diverged = any(row.differs for row in rows)
     explain = diverged or (gate == "bitwise" and not doubts)
     comparison = Comparison(
@@ -52,13 +53,24 @@ def diff_dumps(
     result = decide(comparison, policy)
     result.precision = shared_precision(a, b)
     result.sides = {name: _side(dump) for name, dump in zip(names, (a, b), strict=True)}
-    result.not_compared = [_printable(part.text) for dump in (a, b) for part in dump.left_out]
-    result.notes = list(dict.fromkeys(map(_printable, [*result.notes, *_notes(a, b, rows, limit)])))
-    result.notes += scalar_notes(dict(zip(map(_printable, names), (a, b), strict=True)))
+    result.native_names = native_names(a, b)
+    result.not_compared = [printable(part.text) for dump in (a, b) for part in dump.left_out]
+    result.notes = list(dict.fromkeys(map(printable, [*result.notes, *_notes(a, b, rows, limit)])))
+    result.notes += scalar_notes(dict(zip(map(printable, names), (a, b), strict=True)))
     gaps = [*training_gaps(a), *parameter_gaps(a, b), *row_gaps(rows), *_limit_gaps(a, result)] if result.passed else []
-    result.untested = [_printable(gap) for gap in (*stand_ins(result.sides), *gaps)]
+    result.untested = [printable(gap) for gap in (*stand_ins(result.sides), *gaps)]
     shortened.complete(result, [entry.name for entry in policy.waivers])
     return result
+
+
+def native_names(*dumps: Dump) -> dict[str, list[str]]:
+    """The frameworks' own names for each tensor, where they are not the name that it is compared under."""
+    names: dict[str, list[str]] = {}
+    for dump in dumps:
+        for key, tensor in dump.tensors.items():
+            if tensor.native not in ("", key.name, *names.get(key.name, ())):
+                names.setdefault(key.name, []).append(tensor.native)
+    return names
 
 
 def _findings(a: Dump, b: Dump, rows: Sequence[Row], *, diverged: bool) -> list[Finding]:
@@ -152,13 +164,8 @@ def _evidence_in(tensor: Tensor) -> Strength:
     return "rounded" if tensor.resolution else "sketches" if tensor.is_sketched else "digests"
 
 
-def _printable(text: object) -> str:
-    """A path need not be UTF-8, and JSON must be."""
-    return str(text).encode(errors="replace").decode()
-
-
 def _side(dump: Dump) -> Side:
     about = {name: dump.info[name] for name in ("backend", "device", "parallel") if dump.info.get(name)}
-    about |= {"dump": _printable(dump.path), "losses": dump.losses, "info": dump.info}
-    about["files"] = [_printable(file) for file in dump.files]
+    about |= {"dump": printable(dump.path), "losses": dump.losses, "info": dump.info}
+    about["files"] = [printable(file) for file in dump.files]
     return validate(Side, about, dump.path, "info.")

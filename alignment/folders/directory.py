@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import fcntl
+import json
 import re
 import shutil
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from alignment.errors import AlignError
+from alignment.files import printable, read_json_object
 from alignment.folders.earlier import RESULT_FILES, holds_result, report_files, set_aside, stamp
 from alignment.result import RESULT_FILE, ROWS_FILE, RUN_MARK, Result
 
@@ -19,6 +22,8 @@ DEFAULT_ROOT = Path("runs")
 LATEST = "latest"
 INPUTS = "inputs"
 JOB_FILE = "job.json"
+SCRIPT_FILE = "job.sbatch"
+_LOCK_FILE = f"{RUN_MARK}.lock"
 _STAMP = re.compile(r"\d{8}-\d{6}\.\d{3}-[0-9a-f]{4}")
 
 
@@ -27,7 +32,37 @@ class DirectoryInUseError(AlignError):
 
 
 def _lock(directory: Path) -> FileLock:
-    return FileLock(directory / f"{RUN_MARK}.lock", timeout=0)
+    return FileLock(directory / _LOCK_FILE, timeout=0)
+
+
+def in_use(directory: Path) -> bool:
+    """Whether a command holds the directory now. Unlike taking the lock, this writes nothing there."""
+    try:
+        with (directory / _LOCK_FILE).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def working_folder() -> str:
+    return printable(Path.cwd())
+
+
+def command_in(directory: Path) -> tuple[str, str]:
+    """The command that started a run, and its working folder. They are known also of a run that left no result."""
+    try:
+        mark = read_json_object(directory / RUN_MARK)
+    except AlignError:  # release 0.1.0 left the mark empty
+        return "", ""
+    return printable(mark.get("rerun", "")), printable(mark.get("cwd", ""))
+
+
+def worker_logs(directory: Path) -> list[str]:
+    """Within the run directory, the newest first."""
+    logs = [log for log in sorted(directory.glob("*/logs/workerlog.*")) if log.is_file()]
+    logs.sort(key=lambda log: -log.stat().st_mtime_ns)
+    return [printable(log.relative_to(directory)) for log in logs]
 
 
 def run_path(case: str, out: Path | None = None, root: Path = DEFAULT_ROOT) -> Path:
@@ -65,7 +100,7 @@ def _refuse_foreign(directory: Path, *names: str) -> None:
 
 
 @contextlib.contextmanager
-def run_directory(case: str, out: Path | None = None, root: Path = DEFAULT_ROOT) -> Iterator[Path]:
+def run_directory(case: str, out: Path | None = None, root: Path = DEFAULT_ROOT, *, rerun: str = "") -> Iterator[Path]:
     """`out` itself, or a new directory under `root` with a `latest` link beside it."""
     directory = run_path(case, out, root)
     with _locked(directory):
@@ -74,7 +109,7 @@ def run_directory(case: str, out: Path | None = None, root: Path = DEFAULT_ROOT)
         was_run = (directory / RUN_MARK).exists() or (holds_result(directory) and bool(sides))
         _clear_result(directory, *([directory / INPUTS, *sides] if was_run else []))
         _refuse_foreign(directory, INPUTS, *RESULT_FILES)
-        (directory / RUN_MARK).touch()
+        (directory / RUN_MARK).write_text(json.dumps({"rerun": rerun, "cwd": working_folder()}))
         if out is None:
             _link_as_latest(directory)
         yield directory
@@ -97,17 +132,20 @@ def result_directory(out: Path) -> Iterator[None]:
         yield
 
 
-def failure(case: str, message: str, directory: Path | None = None) -> Result:
+def failure(case: str, message: str, directory: Path | None = None, *, rerun: str = "") -> Result:
     """The result of a command that compared nothing."""
     started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
     where = str(directory.resolve()) if directory else ""
-    return Result(case=case, verdict="error", error=message, started=started, directory=where)
+    cwd = working_folder() if rerun else ""
+    return Result(case=case, verdict="error", error=message, started=started, directory=where, rerun=rerun, cwd=cwd)
 
 
-def record_failure(case: str, message: str, out: Path | None = None, root: Path = DEFAULT_ROOT) -> Result:
+def record_failure(
+    case: str, message: str, out: Path | None = None, root: Path = DEFAULT_ROOT, *, rerun: str = ""
+) -> Result:
     """Leave an error where a run that could not start would have left its result."""
     with run_directory(case, out, root) as directory:
-        result = failure(case, message, directory)
+        result = failure(case, message, directory, rerun=rerun)
         result.save(directory)
     return result
 

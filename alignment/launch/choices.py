@@ -38,6 +38,16 @@ class LaunchChoices:
         tables += assigned_secrets(overrides)
         return Redactor(os.environ, *({name: value or "" for name, value in table.items()} for table in tables))
 
+    def arguments(self) -> list[str]:
+        """Flags that make the same choices from any folder. They hold the values given to --env, secret or not."""
+        single = ("platform", "hooks", "tuning", "tuning_dir", "runtime", "nodes", "executor")
+        flags = [(key.replace("_", "-"), getattr(self, key)) for key in single]
+        flags += [("env", f"{name}={value}") for name, value in self.env]
+        flags += [("container", image if side == EVERY_SIDE else f"{side}={image}") for side, image in self.container]
+        flags += [("mount", path) for path in self.mounts]
+        flags += [("passthrough", pattern) for pattern in self.passthrough]
+        return [f"--{flag}={value}" for flag, value in flags if value is not None]
+
     def options(self, case: Case) -> LaunchOptions:
         """The case's `launch` section under these choices, but for `env`, a layer of its own, and `container`."""
         keys = ("platform", "hooks", "tuning", "tuning_dir", "runtime", "executor")

@@ -17,11 +17,12 @@ from alignment.baseline.store import Store
 from alignment.case.load import LoadedCase
 from alignment.case.plan import Plan, make_plan
 from alignment.compare.coverage import parameter_gaps, row_gaps, scalar_notes, stand_ins, training_gaps
+from alignment.compare.diff import native_names
 from alignment.compare.policy import Policy
 from alignment.compare.verdict import decide
 from alignment.dump.model import Dump
 from alignment.errors import AlignError
-from alignment.folders.directory import DEFAULT_ROOT, INPUTS, run_directory
+from alignment.folders.directory import DEFAULT_ROOT, INPUTS, run_directory, working_folder
 from alignment.launch.pins.state import gate_state
 from alignment.launch.prepare import LaunchChoices
 from alignment.report.run_page import write_run_report
@@ -54,7 +55,7 @@ class RunOptions:
     fresh: bool = False
     freezing: bool = False
     launch: LaunchChoices = field(default_factory=LaunchChoices)
-    flags: tuple[str, ...] = ()  # what the command line had besides the case and --set, for the rerun line
+    flags: tuple[str, ...] = ()  # for the rerun line: those that choose something which is not among these options
 
 
 @dataclass
@@ -65,6 +66,15 @@ class Outcome:
         default_factory=dict
     )  # each side's free run in the case's precision, as it was captured
     lifted: dict[str, Dump] = field(default_factory=dict)
+
+
+def _rerun_flags(loaded: LoadedCase, options: RunOptions) -> list[str]:
+    """The flags that give this run again, whether a command or pytest asked for it. They may hold secrets."""
+    flags = [word for override in loaded.overrides for word in ("--set", override)]
+    flags += ["--gate", options.gate] * (options.gate != "rounding")
+    flags += ["--no-baseline"] * (not options.baseline and not loaded.pair)
+    flags += ["--backend", loaded.backend] if loaded.backend else []
+    return [*flags, *options.flags, *options.launch.arguments()]
 
 
 def run_case(loaded: LoadedCase, options: RunOptions) -> Outcome:
@@ -88,12 +98,11 @@ def recorded(loaded: LoadedCase, options: RunOptions, command: Command, name: st
     case = loaded.case
     redact = options.launch.redactor(case, loaded.overrides)
     overrides = [redact(override) for override in loaded.overrides]
-    flags = [word for override in overrides for word in ("--set", override)]
-    flags += map(redact, options.flags)
     result = Result(command=command, case=name, verdict="error", gate=options.gate, precision=case.precision)
     result.started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
-    result.rerun = shlex.join(["align", command, *loaded.arguments, *flags])
-    with run_directory(name, options.out, options.root) as directory:
+    result.rerun = shlex.join(["align", command, *loaded.arguments, *map(redact, _rerun_flags(loaded, options))])
+    result.cwd = working_folder()
+    with run_directory(name, options.out, options.root, rerun=result.rerun) as directory:
         result.directory = str(directory)
         try:
             yield result
@@ -184,6 +193,7 @@ def _judge(
     result.untested += [*diagnosis.untested, *training_gaps(lifted[reference]), *row_gaps(result.rows)]
     result.untested += [*parameter_gaps(*lifted.values()), *recipe_gaps(plan.sides[reference])]
     result.untested += recipes.untested
+    result.native_names = native_names(*own.values())
     result.not_compared = [part.text for dump in lifted.values() for part in dump.left_out]
 
 
