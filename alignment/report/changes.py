@@ -75,6 +75,13 @@ def facts_of(result: Result) -> Facts:
     return facts
 
 
+def _meaning(name: str, value: str | None) -> object:
+    """Releases list different kinds of parallelism, so a layout is only those that are in use."""
+    if value is None or not name.endswith("/parallel"):
+        return value
+    return {part for part in value.split(", ") if not part.endswith(("=1", "=false"))}
+
+
 def changes_between(before: Facts, after: Facts, *, crashed: bool = False) -> list[Change]:
     """If either run `crashed`, what it never got to record is unknown, not unset. Its overrides are still known."""
     changes = []
@@ -84,6 +91,6 @@ def changes_between(before: Facts, after: Facts, *, crashed: bool = False) -> li
         changes += [
             Change(kind=kind, name=name, before=old.get(name), after=new.get(name))
             for name in names
-            if old.get(name) != new.get(name)
+            if _meaning(name, old.get(name)) != _meaning(name, new.get(name))
         ]
     return changes

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Literal
 
 from filelock import FileLock
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from alignment.errors import AlignError, did_you_mean
-from alignment.files import read_json_object, write_atomic
+from alignment.files import printable, read_json_object, write_atomic
+from alignment.folders.directory import worker_logs
 from alignment.report import wording
 from alignment.report.changes import Facts, facts_of
 from alignment.report.runs import Run
@@ -20,7 +21,7 @@ from alignment.result import Finding, Number
 from alignment.validation import validate
 
 VERSION = 1
-MAX_FINDINGS = 10
+MAX_FINDINGS = 50
 MAX_MESSAGE = 2000
 _NIGHT_FILE = re.compile(r"night-(\d+)\.json")
 
@@ -28,7 +29,7 @@ _NIGHT_FILE = re.compile(r"night-(\d+)\.json")
 class Entry(BaseModel):
     """What a history keeps of one run."""
 
-    id: str
+    id: str = Field(pattern=r"^[\w:.-]*$")  # it names the run's page
     case: str
     outcome: wording.Outcome
     verdict: str  # as the report words it
@@ -36,11 +37,15 @@ class Entry(BaseModel):
     compared: int = 0
     max_error: Number | None = None
     findings: list[Finding] = []  # the first few, without heat maps and excerpts
+    finding_count: int | None = None  # of all; release 0.1.0 did not record it, nor `cwd`, `directory` and `logs`
     untested: list[str] = []
     gate_state: str = "probe"
     started: str = ""
     seconds: float = 0.0
     rerun: str = ""
+    cwd: str = ""
+    directory: str = ""  # where the run was when it was added
+    logs: list[str] = []  # of a run in error, within its directory
     facts: Facts = {}
 
     @property
@@ -48,6 +53,10 @@ class Entry(BaseModel):
         """For a table: compared, largest error, seconds."""
         error = "" if self.max_error is None else wording.figure(self.max_error)
         return f"{self.compared:,}", error, f"{self.seconds:.0f}"
+
+    @property
+    def findings_left_out(self) -> int:
+        return (self.finding_count or len(self.findings)) - len(self.findings)
 
     @classmethod
     def of(cls, run: Run) -> Entry:
@@ -65,11 +74,15 @@ class Entry(BaseModel):
                 finding.model_copy(update={"heat_map": None, "excerpts": {}})
                 for finding in result.findings[:MAX_FINDINGS]
             ],
+            finding_count=len(result.findings),
             untested=result.untested,
             gate_state=result.gate_state.state,
             started=result.started,
             seconds=result.seconds,
             rerun=result.rerun,
+            cwd=result.cwd,
+            directory=printable(run.directory.absolute()),
+            logs=worker_logs(run.directory) if result.verdict == "error" else [],
             facts=facts_of(result),
         )
 

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from alignment.report import recipes
+from alignment.report import recipes, terms
 from alignment.report import wording as say
 from alignment.report.changes import Change
+from alignment.report.failures import Failure
 from alignment.report.history import Entry
+from alignment.report.next_steps import next_steps
 from alignment.report.overview import Overview
-from alignment.report.trends import STATES, Regression, Trends
+from alignment.report.trends import NEWS, Regression, Trends
 from alignment.result import Finding, Result
 
 MAX_BYTES = 900_000  # GitHub drops a job summary above 1 MiB
 MAX_FINDINGS = 20
 MAX_NIGHTS = 14
 MAX_FIXED = 5
+MAX_FAILURES = 5  # of one regression
+MAX_LOGS = 4
 MARKS = {"passed": "✅", "failed": "❌", "error": "⚠️", "missing": "❓", "absent": ""}
 
 # Inline syntax, what opens a block at the start of a line, and what GitHub turns into a link or an emoji.
@@ -36,9 +40,25 @@ def code(value: str | None) -> str:
     return text(value) if re.search(r"[`|\\\n\r]|^\s|\s$", value) else f"`{say.clip(value, 1000)}`"
 
 
-def _fenced(value: str) -> str:
+def _fenced(value: str, language: str = "text") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", value))])
-    return f"{fence}text\n{say.clip(value, 4000)}\n{fence}"
+    return f"{fence}{language}\n{value}\n{fence}"
+
+
+def _rerun(run: Result | Entry) -> Iterator[str]:
+    if run.rerun:
+        yield "To run it again" + (f", in {code(run.cwd)}" if run.cwd else "") + f":\n\n{_fenced(run.rerun, 'sh')}"
+
+
+def _files(run: Entry) -> Iterator[str]:
+    if run.outcome == "error" and run.directory:
+        logs = f" Its logs: {', '.join(map(code, run.logs[:MAX_LOGS]))}." * bool(run.logs)
+        yield f"The run is in {code(run.directory)}.{logs}"
+
+
+def _terms(meanings: Mapping[str, str]) -> Iterator[str]:
+    if meanings:
+        yield " ".join(f"*{term}*: {meaning}." for term, meaning in meanings.items())
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -58,33 +78,52 @@ def _source(finding: Finding, side: str) -> Iterator[str]:
         yield f"class {code(found.name)} in {code(found.file)}"
 
 
-def _finding(finding: Finding) -> str:
-    lines = [f"- **{code(finding.name)}** (step {finding.step}, {finding.phase}): {text(finding.cause)}"]
+def _finding(finding: Finding, *, new: bool) -> str:
+    lines = [f"- {'New: ' * new}**{code(finding.name)}** (step {finding.step}, {finding.phase}): {text(finding.cause)}"]
     for side in say.sides_of(finding):
         native = code(finding.native[side]) if finding.native.get(side) else ""
         lines.append(f"  - {text(side)}: {native} {text(say.standing(finding, side))}".rstrip())
         lines += [f"    - {line}" for line in _source(finding, side)]
     lines += [f"  - {label}: {code(line)}" for label, line in recipes.details(finding)]
-    details = {"error": say.measurement(finding), "bits": say.unequal_bits(finding), "accepted": finding.accepted}
+    details = {
+        "check": finding.audit,
+        "error": say.measurement(finding),
+        "bits": say.unequal_bits(finding),
+        "accepted": finding.accepted,
+    }
     details |= {"starts with": finding.bits.first_operation if finding.bits else "", "source": finding.source_note}
     return "\n".join(lines + [f"  - {label}: {text(value)}" for label, value in details.items() if value])
 
 
-def _findings(findings: Sequence[Finding]) -> Iterator[str]:
-    if findings:
-        more = [f"- and {len(findings) - MAX_FINDINGS:,} more"] if len(findings) > MAX_FINDINGS else []
-        yield "\n".join([*map(_finding, findings[:MAX_FINDINGS]), *more])
+def _findings(findings: Sequence[Finding], new: Sequence[int] = (), left_out: int = 0) -> Iterator[str]:
+    """`new` holds the places of those that an earlier failure did not have. They come first."""
+    places = sorted(range(len(findings)), key=lambda place: place not in new)[:MAX_FINDINGS]
+    lines = [_finding(findings[place], new=place in new) for place in places]
+    if more := len(findings) + left_out - len(places):
+        lines.append(f"- and {more:,} more")
+    if lines:
+        yield "\n".join(lines)
 
 
-def _run(result: Result) -> Iterator[str]:
+def _next_steps(result: Result, run: Entry) -> Iterator[str]:
+    blocks = [*_files(run), *_rerun(result)]
+    for step in next_steps(result):
+        if step.text != result.rerun:
+            blocks += [f"{text(say.sentence(step.purpose))}:", _fenced(step.text)]
+    yield from ["### What to do next"] * bool(blocks and not result.passed) + blocks
+
+
+def _run(result: Result, run: Entry) -> Iterator[str]:
     yield f"## {MARKS[say.outcome(result)]} {say.verdict_word(result)}: {text(result.case)}"
     yield text(say.headline(result))
     if result.error:
-        yield _fenced(result.error)
+        yield _fenced(say.clip(result.error, 4000))
     yield from _findings(result.findings)
+    yield from _terms(terms.in_findings(result.findings))
+    yield from _next_steps(result, run)
     if result.accepted:
         yield "### Accepted differences"
-        yield text(f"{say.accepted(result)}.")
+        yield text(f"The case allows these to differ: {say.accepted(result)}.")
         yield from _findings(result.accepted)
     checks = [f"{MARKS['passed' if c.passed else 'failed']} {text(c.detail or c.name)}" for c in result.checks]
     yield from _bullets("Checks", checks)
@@ -95,23 +134,24 @@ def _run(result: Result) -> Iterator[str]:
     yield from _bullets("Files read", read)
     yield from _bullets("Notes", [text(item) for item in result.notes])
     gate = result.gate_state
-    yield f"### Provenance: {gate.state}"
+    yield f"### Source check: {gate.state}"
+    yield terms.source_check(gate)
     if gate.blockers:
         yield "\n".join(f"- {text(blocker)}" for blocker in gate.blockers)
     if gate.sources:
-        fields = ("version", "requested_commit", "checked_out_commit", "wheel_sha256", "pairing")
         rows = (
-            [text(name), *(code(value) if (value := getattr(source, field)) else "" for field in fields)]
+            [text(name), text(source.version or ""), ", ".join(f"{k} {code(v)}" for k, v in terms.source_facts(source))]
             for name, source in gate.sources.items()
         )
-        yield _table(["source", *(field.replace("_", " ") for field in fields)], rows)
-    if result.rerun:
-        yield _fenced(result.rerun)
+        yield _table(["source", "version", "where it came from"], rows)
 
 
-def _failure(run: Entry) -> Iterator[str]:
+def _failing_run(run: Entry, new: Sequence[int] = ()) -> Iterator[str]:
+    """What one run found, and then the command of that very run."""
     yield _fenced(run.summary) if run.outcome == "error" else text(run.summary)
-    yield from _findings(run.findings)
+    yield from _findings(run.findings, new, run.findings_left_out)
+    yield from _files(run)
+    yield from _rerun(run)
 
 
 def _changes(since: str, changes: Sequence[Change]) -> str:
@@ -121,23 +161,29 @@ def _changes(since: str, changes: Sequence[Change]) -> str:
     return _table([f"changed since {text(since)}", "name", "before", "after"], rows)
 
 
+def _failure(failure: Failure) -> Iterator[str]:
+    yield from _failing_run(failure.run, failure.new_findings)
+    yield _changes(failure.since, failure.changes) if failure.since else "It did not pass on any earlier night."
+
+
 def _regression(item: Regression) -> Iterator[str]:
     end = f"fixed on {text(item.fixed)}" if item.fixed else f"open for {say.count(item.nights, 'night')}"
     yield f"### {text(item.case)}: broke on {text(item.night)}, {end}"
-    yield from _failure(item.first)
-    yield _changes(item.last_green, item.changes) if item.last_green else "It has no earlier green night."
-    if item.evolved:
-        yield "Its latest failure is a different one:"
-        yield from _failure(item.latest)
-    if item.first.rerun:
-        yield _fenced(item.first.rerun)
+    latest, *earlier = reversed(item.failures)
+    if earlier:
+        yield f"#### Its latest failure is a different one, {text(latest.nights)}"
+    yield from _failure(latest)
+    for failure in earlier[: MAX_FAILURES - 1]:
+        yield f"#### An earlier failure, {text(failure.nights)}"
+        yield from _failure(failure)
+    if older := earlier[MAX_FAILURES - 1 :]:
+        yield f"report.html has {say.count(len(older), 'older failure')}."
 
 
 def _history(trends: Trends) -> Iterator[str]:
-    states = ((state, trends.in_state(state)) for state in STATES if state not in ("passing", "retired"))
-    news = [f"- **{state}**: {', '.join(code(case.case) for case in cases)}" for state, cases in states if cases]
-    if news:
-        yield "\n".join(news)
+    names = {word: ", ".join(code(case.case) for case in cases) for word, cases in trends.news.items()}
+    if names:
+        yield "\n".join(f"- **{word}** ({NEWS[word]}): {cases}" for word, cases in names.items())
     rows = ([code(case.case), *(MARKS[cell.outcome] for cell in case.cells[-MAX_NIGHTS:])] for case in trends.cases)
     yield _table(["case", *map(text, trends.nights[-MAX_NIGHTS:])], rows)
     yield "✅ passed, ❌ diverged, ⚠️ could not be compared, ❓ missing"
@@ -154,25 +200,25 @@ def _overview(overview: Overview) -> Iterator[str]:
     yield overview.headline
     if overview.history:
         yield from _history(overview.history)
+    for run in overview.other_failures:
+        yield f"### {text(overview.title(run))}"
+        yield from _failing_run(run)
+    yield from _terms(terms.in_findings([finding for run in overview.runs for finding in run.findings]))
     if not overview.runs:
         return
     yield "### Runs of the last night" if overview.history else "### Runs"
     rows = (
-        [code(run.case), f"{MARKS[run.outcome]} {text(run.verdict)}", *run.figures, text(run.gate_state)]
+        [code(overview.title(run)), f"{MARKS[run.outcome]} {text(run.verdict)}", *run.figures, text(run.gate_state)]
         for run in overview.worst_first
     )
-    yield _table(["case", "verdict", "compared", "largest error", "seconds", "state"], rows)
-    for run in () if overview.history else overview.worst_first:
-        if run.outcome != "passed":
-            yield f"### {text(run.case)}"
-            yield from _failure(run)
-            yield from [_fenced(run.rerun)] if run.rerun else []
+    yield _table(["case", "verdict", "compared", "largest error", "seconds", "source check"], rows)
+    yield from _terms(terms.SOURCE_STATES)
     yield from _bullets("Not tested", [f"{text(gap)} ({text(cases)})" for gap, cases in overview.untested.items()])
 
 
 def render_markdown(overview: Overview) -> str:
     blocks, size = [], 0
-    for block in _run(overview.result) if overview.result else _overview(overview):
+    for block in _run(overview.result, overview.runs[0]) if overview.result else _overview(overview):
         size += len(block.encode(errors="backslashreplace")) + 2
         if size > MAX_BYTES:
             blocks.append("The rest is in report.html.")

@@ -63,7 +63,8 @@ def next_steps(result: Result) -> list[Step]:
         return steps
     if run:
         return [*_audit(result, run), *_accept(result, run), *steps]
-    return steps if result.case else [*_after_diff(result), *steps]
+    is_diff = result.rerun.startswith("align diff") or not result.case
+    return [*_after_diff(result), *steps] if is_diff else steps
 
 
 def _audit(result: Result, run: _Run) -> Iterator[Step]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from typing import Literal
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel, computed_field
 
 from alignment.errors import ExitStatus
 from alignment.report.history import Entry
+from alignment.report.titles import variants
 from alignment.report.trends import Trends
 from alignment.report.wording import Outcome, count
 from alignment.result import Result
@@ -65,10 +67,24 @@ class Overview(BaseModel):
         return sorted(self.runs, key=lambda entry: ("failed", "error", "passed").index(entry.outcome))
 
     @property
+    def other_failures(self) -> list[Entry]:
+        """The failing runs that no regression shows. There, only a night's worst run stands for its case."""
+        shown = {item.latest.id for item in self.history.regressions} if self.history else set()
+        return [entry for entry in self.worst_first if entry.outcome != "passed" and entry.id not in shown]
+
+    @functools.cached_property
+    def variants(self) -> dict[str, str]:
+        return variants(self.runs)
+
+    def title(self, entry: Entry) -> str:
+        variant = self.variants.get(entry.id)
+        return f"{entry.case} ({variant})" if variant else entry.case
+
+    @property
     def untested(self) -> dict[str, str]:
         """Each gap, and the cases that have it."""
         gaps: dict[str, list[str]] = {}
         for entry in self.runs:
             for gap in entry.untested:
-                gaps.setdefault(gap, []).append(entry.case)
+                gaps.setdefault(gap, []).append(self.title(entry))
         return {gap: ", ".join(cases) for gap, cases in gaps.items()}

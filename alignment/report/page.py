@@ -12,7 +12,7 @@ import jinja2
 
 from alignment import __version__
 from alignment.files import write_atomic
-from alignment.report import recipes, wording
+from alignment.report import recipes, terms, wording
 from alignment.report.listings import listings
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -27,15 +27,16 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    script = (TEMPLATES / "table.js").read_text(encoding="utf-8")
+    scripts = {path.stem: path.read_text(encoding="utf-8") for path in sorted(TEMPLATES.glob("*.js"))}
     environment.globals.update(
         say=wording,
+        terms=terms,
         recipes=recipes,
         listings=listings,
         version=__version__,
         style=(TEMPLATES / "style.css").read_text(encoding="utf-8"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        scripts=scripts,
+        script_hashes=[base64.b64encode(hashlib.sha256(text.encode()).digest()).decode() for text in scripts.values()],
     )
     environment.filters.update(figure=wording.figure, counted=wording.count, plain=wording.plain)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}

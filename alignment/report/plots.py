@@ -1,4 +1,7 @@
-"""The geometry of a run's charts. templates/drawings.html turns it into SVG, so that no chart needs a script."""
+"""The geometry of a run's charts. templates/drawings.html turns it into SVG, so that no chart needs a script.
+
+An x is in thousandths of the width and a y in pixels, so a chart fits any screen while its text keeps its size.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +18,8 @@ from alignment.result import Finding, Result, Row
 
 K = TypeVar("K", bound=Hashable)
 
-WIDE, NARROW = 1080, 350
-LEFT, RIGHT = 58, 12
-SHORT, BOTTOM, TOP = 200, 170, 12  # of the narrow charts
+WIDTH = 1000
+SHORT, BOTTOM, TOP = 200, 170, 12  # of the charts by step
 MAX_DOTS = 700  # about one for each pixel and a half; beyond it, neighbours are represented by their worst
 MAX_FLAGS, FLAG_WIDTH = 99, 19
 SEVERITY = {"bitwise": 0, "rounding": 1, "waived": 2, "undecided": 3, "missing": 4, "diverged": 5}
@@ -43,7 +45,6 @@ class Band(NamedTuple):
 
 @dataclass
 class Plot:
-    width: int
     height: int
     caption: str
     y_ticks: list[Tick]
@@ -52,8 +53,6 @@ class Plot:
     lines: list[Line] = field(default_factory=list)
     dots: list[Dot] = field(default_factory=list)
     flags: list[Dot] = field(default_factory=list)  # findings, titled by their number
-    left: int = LEFT
-    right: int = RIGHT
 
 
 def height_of(row: Row) -> float:
@@ -128,11 +127,11 @@ def module_errors(result: Result) -> Plot | None:
         return None
     # Microbatches and later steps can add to a phase after the next one has begun.
     modules.sort(key=lambda row: PHASES.index(row.key.phase))
-    x, y = Linear([-0.5, len(modules) - 0.5], LEFT, WIDE - RIGHT), _error_axis(modules, 276, 44)
+    x, y = Linear([-0.5, len(modules) - 0.5], 0, WIDTH), _error_axis(modules, 276, 44)
     placed = [(x(place), row) for place, row in _thin(modules)]
     caption = "The worst of all steps" if step is None else f"Step {step}, the first that differs"
-    plot = Plot(WIDE, 290, caption, y.ticks(7), dots=[_dot(at, y, row) for at, row in placed])
-    plot.lines = [_bound(placed, y, (WIDE - LEFT - RIGHT) / len(placed) / 2)]
+    plot = Plot(290, caption, y.ticks(7), dots=[_dot(at, y, row) for at, row in placed])
+    plot.lines = [_bound(placed, y, WIDTH / len(placed) / 2)]
     for phase, members in groupby(enumerate(modules), key=lambda item: item[1].key.phase):
         places = [place for place, _ in members]
         start = x(places[0] - 0.5)
@@ -145,7 +144,7 @@ def module_errors(result: Result) -> Plot | None:
 
 def _step_axis(steps: Iterable[int]) -> Linear:
     known = list(steps)
-    return Linear([min(known) - 0.5, max(known) + 0.5], LEFT, NARROW - RIGHT, whole=True)
+    return Linear([min(known) - 0.5, max(known) + 0.5], 0, WIDTH, whole=True)
 
 
 def step_errors(result: Result) -> Plot | None:
@@ -154,9 +153,9 @@ def step_errors(result: Result) -> Plot | None:
         return None
     x, y = _step_axis(row.key.step for row in worst), _error_axis(worst, BOTTOM, TOP)
     placed = [(x(row.key.step), row) for _, row in _thin(worst)]
-    lines = [_bound(placed, y, (NARROW - LEFT - RIGHT) / len(placed) / 2)]
+    lines = [_bound(placed, y, WIDTH / len(placed) / 2)]
     dots = [_dot(at, y, row) for at, row in placed]
-    return Plot(NARROW, SHORT, "Worst tensor of each step", y.ticks(5), x.ticks(), lines=lines, dots=dots)
+    return Plot(SHORT, "Worst tensor of each step", y.ticks(5), x.ticks(), lines=lines, dots=dots)
 
 
 def loss_curves(result: Result) -> Plot | None:
@@ -167,7 +166,7 @@ def loss_curves(result: Result) -> Plot | None:
     lane = [] if all(math.isfinite(loss) for _, loss in points) else [Tick(TOP, NONFINITE)]
     x = _step_axis(step for step, _ in points)
     y = Linear((loss for _, loss in points), BOTTOM, TOP + LANE * len(lane))
-    plot = Plot(NARROW, SHORT, "Loss", y.ticks(4) + lane, x.ticks())
+    plot = Plot(SHORT, "Loss", y.ticks(4) + lane, x.ticks())
     for place, (name, curve) in enumerate(curves.items()):
         style = f"side{place % 2}"
         for finite, stretch in groupby(curve, key=lambda point: math.isfinite(point[1])):
@@ -195,7 +194,7 @@ def loss_difference(result: Result) -> Plot | None:
         Dot(x(step), y(gap), "plain" if math.isfinite(gap) else "diverged", f"step {step}: {figure(gap)}")
         for step, gap in shown
     ]
-    return Plot(NARROW, SHORT, "Absolute difference of the losses", y.ticks(5), x.ticks(), dots=dots)
+    return Plot(SHORT, "Absolute difference of the losses", y.ticks(5), x.ticks(), dots=dots)
 
 
 def sparkline(errors: Sequence[float | None], width: int, height: int) -> str:

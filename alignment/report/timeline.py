@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 
 from alignment.errors import AlignError
 from alignment.files import parse_json, read_text
-from alignment.report.plots import LEFT, RIGHT, WIDE
+from alignment.report.plots import WIDTH
 from alignment.report.scales import Linear, Tick
 from alignment.validation import validate
 
@@ -45,8 +45,6 @@ class Timeline:
     caption: str
     lanes: dict[int, list[Bar]] = field(default_factory=dict)  # by rank
     ticks: list[Tick] = field(default_factory=list)
-    width: int = WIDE
-    left: int = LEFT
 
 
 def _read_events(path: Path) -> list[_Event]:
@@ -78,7 +76,7 @@ def draw_timeline(side: str, path: Path) -> Timeline:
     cut = f", the first {MAX_BARS:,} of {len(events):,} events" if len(events) > MAX_BARS else ""
     events = events[:MAX_BARS]
     start = events[0].ts
-    x = Linear([0, max(event.ts + event.dur - start for event in events) / 1000], LEFT, WIDE - RIGHT)
+    x = Linear([0, max(event.ts + event.dur - start for event in events) / 1000], 0, WIDTH)
     ticks = [Tick(tick.at, f"{tick.label} ms") for tick in x.ticks(8)]
     timeline = Timeline(side, f"step {step}{cut}", ticks=ticks)
     for event in sorted(events, key=lambda event: event.pid):

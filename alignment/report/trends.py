@@ -10,14 +10,23 @@ from typing import Literal
 import pandas as pd
 from pydantic import BaseModel, Field
 
-from alignment.report.changes import Change, changes_between
+from alignment.report.changes import Change
+from alignment.report.failures import Failure, Ran, changes, tell_apart
 from alignment.report.history import Entry, Night
 from alignment.report.wording import count, figure
 from alignment.result import Number
 
 State = Literal["new failure", "still failing", "missing", "fixed", "passing", "retired"]
 STATES: tuple[State, ...] = ("new failure", "still failing", "missing", "fixed", "passing", "retired")
+NEWS = {  # what the head of a report lists, with what each means
+    "new failure": "passed when it last ran, or is new",
+    "different failure": "failed when it last ran, and now fails in another way",
+    "still failing": "fails as when it last ran",
+    "missing": "did not run; run it, or stop expecting it with --retire",
+    "fixed": "failed when it last ran, and passes now",
+}
 
+SHOWN_NIGHTS = 30  # in the page's grid
 DRIFT_WINDOW = 30  # green nights
 JUMP = 3.0  # times the median of the window
 CREEP_NIGHTS, CREEP = 3, 1.5  # a rise on each of so many nights, by this factor in all
@@ -47,12 +56,7 @@ class Regression(BaseModel):
     latest: Entry
     changes: list[Change]  # from the last green night to the first red one
     fix: list[Change]  # from the last red night to the one that fixed it
-
-    @property
-    def evolved(self) -> bool:
-        """Whether it now fails in another way, which the first night's findings would hide."""
-        first, latest = ((run.outcome, [item.name for item in run.findings]) for run in (self.first, self.latest))
-        return first != latest
+    failures: list[Failure]  # each way in which it failed, the oldest first
 
 
 class Drift(BaseModel):
@@ -67,16 +71,31 @@ class CaseHistory(BaseModel):
     state: State
     last_ran: str
     cells: list[Cell]  # one for each night
+    fails_differently: bool = False  # it is still failing, but not as when it last ran
+
+    @property
+    def news(self) -> str:
+        return "different failure" if self.fails_differently else self.state
 
 
 class Trends(BaseModel):
     nights: list[str]
     cases: list[CaseHistory]  # the most urgent first
-    regressions: list[Regression]  # open ones first, then the newest
+    regressions: list[Regression]  # open ones first, then those with the newest failure
     drift: list[Drift]
 
     def in_state(self, state: State) -> list[CaseHistory]:
         return [case for case in self.cases if case.state == state]
+
+    @property
+    def shown(self) -> slice:
+        """The nights that the page's grid has room for."""
+        return slice(-SHOWN_NIGHTS, None)
+
+    @property
+    def news(self) -> dict[str, list[CaseHistory]]:
+        groups = {word: [case for case in self.cases if case.news == word] for word in NEWS}
+        return {word: cases for word, cases in groups.items() if cases}
 
 
 def _distinct(labels: Sequence[str]) -> list[str]:
@@ -119,17 +138,9 @@ def _state(cells: Sequence[Cell]) -> State:
     return "still failing" if was_red else "new failure"
 
 
-Ran = tuple[str, Entry]  # a night's label, and the case's run in it
-
-
-def _changes(before: Entry, after: Entry) -> list[Change]:
-    if not before.facts or not after.facts:
-        return []
-    return changes_between(before.facts, after.facts, crashed="error" in (before.outcome, after.outcome))
-
-
 def _regression(green: Ran | None, red: Sequence[Ran], fixed: Ran | None) -> Regression:
     (night, first), (_, latest) = red[0], red[-1]
+    failures = tell_apart(green, red)
     return Regression(
         case=first.case,
         night=night,
@@ -138,8 +149,9 @@ def _regression(green: Ran | None, red: Sequence[Ran], fixed: Ran | None) -> Reg
         nights=len(red),
         first=first,
         latest=latest,
-        changes=_changes(green[1], first) if green else [],
-        fix=_changes(latest, fixed[1]) if fixed else [],
+        changes=failures[0].changes,
+        fix=changes(latest, fixed[1]) if fixed else [],
+        failures=failures,
     )
 
 
@@ -177,11 +189,11 @@ def _drift(ran: Sequence[Ran]) -> Iterator[Drift]:
     if (start := _growth_start(errors)) is not None:
         night, before = green[start]
         what = f"the largest error grew from {figure(before.max_error)} to {figure(latest.max_error)}"
-        yield Drift(case=latest.case, since=night, what=what, changes=_changes(before, latest))
+        yield Drift(case=latest.case, since=night, what=what, changes=changes(before, latest))
     night, before = green[-2]
     if latest.compared < before.compared:
         what = f"it compares {count(latest.compared, 'tensor')}, down from {before.compared:,}"
-        yield Drift(case=latest.case, since=night, what=what, changes=_changes(before, latest))
+        yield Drift(case=latest.case, since=night, what=what, changes=changes(before, latest))
 
 
 def analyse(nights: Sequence[Night]) -> Trends:
@@ -190,9 +202,15 @@ def analyse(nights: Sequence[Night]) -> Trends:
         cells = list(_cells(str(case), row, nights, trends.nights))
         ran = [(cell.night, cell.run) for cell in cells if cell.run]
         state = _state(cells)
-        trends.cases.append(CaseHistory(case=str(case), state=state, last_ran=ran[-1][0], cells=cells))
-        trends.regressions += _regressions(ran) if state != "retired" else []
+        regressions = list(_regressions(ran)) if state != "retired" else []
+        history = CaseHistory(case=str(case), state=state, last_ran=ran[-1][0], cells=cells)
+        if state == "still failing":
+            history.fails_differently = regressions[-1].failures[-1].first_night == history.last_ran
+        trends.cases.append(history)
+        trends.regressions += regressions
         trends.drift += _drift(ran) if cells[-1].outcome == "passed" else []
-    trends.cases.sort(key=lambda case: STATES.index(case.state))
-    trends.regressions.sort(key=lambda item: (item.fixed is not None, -trends.nights.index(item.night)))
+    trends.cases.sort(key=lambda case: (STATES.index(case.state), not case.fails_differently))
+    trends.regressions.sort(
+        key=lambda item: (item.fixed is not None, -trends.nights.index(item.failures[-1].first_night))
+    )
     return trends

@@ -14,6 +14,8 @@ from alignment.result import Finding, Result
 
 Outcome = Literal["passed", "failed", "error"]
 
+STILL_RUNNING = "the run is still going, so it has no result yet; run `align report` again when it has ended"
+
 
 def outcome(result: Result) -> Outcome:
     """The colour of a result. The verdict alone does not say: `rounding` fails the bitwise gate."""
@@ -42,6 +44,10 @@ def layout_words(parallel: Mapping[str, int | bool]) -> str:
     )
 
 
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def plain(value: Any) -> str:
     """A provenance value, which may be any JSON."""
     if isinstance(value, dict):
@@ -63,7 +69,9 @@ def accepted(result: Result) -> str:
 def verdict_word(result: Result) -> str:
     match outcome(result):
         case "error":
-            return "Error"
+            return "Still running" if result.error == STILL_RUNNING else "Error"
+        case _ if result.command == "audit":
+            return "Passed" if result.passed else "Failed"
         case "failed":
             return "Not bitwise" if result.verdict == "rounding" and result.gate == "bitwise" else "Diverged"
         case "passed":
@@ -85,7 +93,9 @@ def audit_summary(result: Result) -> str:
 def headline(result: Result) -> str:
     """One sentence to stand beside the verdict."""
     if outcome(result) == "error":
-        return "The sides could not be compared."
+        return "It has no result yet." if result.error == STILL_RUNNING else "The sides could not be compared."
+    if result.command == "audit":
+        return f"{audit_summary(result)}."
     compared = count(result.compared, "tensor" if result.evidence in ("tensors", "sketches", "digests") else "value")
     if result.passed:
         but = f", except {accepted(result)}" if result.accepted else ""
@@ -113,6 +123,7 @@ def alike(findings: Sequence[Finding]) -> list[list[tuple[int, Finding]]]:
     for number, finding in enumerate(findings, 1):
         pattern = (finding.phase, re.sub(r"\d+", "N", finding.name), finding.cause_kind, *blamed(finding))
         pattern += (finding.cause,) if finding.text else ()
+        pattern += (finding.audit,) if finding.audit else ()
         groups.setdefault(pattern, []).append((number, finding))
     return list(groups.values())
 
@@ -150,7 +161,9 @@ def standing(finding: Finding, side: str) -> str:
 
 
 def sides_of(finding: Finding) -> list[str]:
-    return list(dict.fromkeys([*finding.native, *finding.baseline, *finding.sides_at_fault, *finding.source]))
+    return list(
+        dict.fromkeys([*finding.native, *finding.baseline, *finding.sides_at_fault, *finding.source, *finding.classes])
+    )
 
 
 def blamed(finding: Finding) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from alignment.folders.earlier import report_files, set_aside
 from alignment.report.history import Entry, Night
+from alignment.report.linked_pages import write_linked_pages
 from alignment.report.markdown import render_markdown
 from alignment.report.overview import Overview
 from alignment.report.page import write_page, write_text
@@ -14,7 +15,7 @@ from alignment.report.plots import sparkline
 from alignment.report.run_page import write_run_report
 from alignment.report.runs import Run
 from alignment.report.tables import render_csv
-from alignment.report.trends import STATES, analyse
+from alignment.report.trends import NEWS, analyse
 from alignment.result import REPORT_FILE, Result
 
 
@@ -46,17 +47,13 @@ def report_failure(result: Result, out: Path) -> None:
 
 
 def report_many(runs: Sequence[Run], nights: Sequence[Night], out: Path) -> Overview:
-    """A history if there are `nights`, else an overview of `runs`. Each run at hand also gets a page of its own."""
+    """A history if there are `nights`, else an overview of `runs`. Each run that it shows also gets a page."""
     if nights:
         overview = Overview(runs=nights[-1].runs, history=analyse(nights))
     else:
         overview = Overview(runs=[Entry.of(run) for run in runs])
     _remove_earlier(out)
-    shown = {entry.id for entry in overview.runs}
-    pages = {run.id: f"runs/{run.id}.html" for run in runs if run.id in shown}
-    for run in runs:
-        if run.id in pages:
-            write_run_report(run.result, run.directory, out / pages[run.id])
-    write_page(out / REPORT_FILE, "overview.html", overview=overview, pages=pages, states=STATES, sparkline=sparkline)
+    pages = write_linked_pages(overview, runs, out)
+    write_page(out / REPORT_FILE, "overview.html", overview=overview, pages=pages, news=NEWS, sparkline=sparkline)
     _write_data(overview, out)
     return overview

@@ -1,5 +1,6 @@
 import itertools
 import json
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -128,3 +129,18 @@ def report(tmp_path, monkeypatch):
         return data
 
     return report
+
+
+@pytest.fixture
+def night(save, report):
+    """Run some cases in a folder that keeps earlier nights' runs, and add that folder to the history."""
+    numbers = itertools.count(1)
+
+    def night(*results, options=(), alone=False):
+        if alone:
+            shutil.rmtree("runs")
+        for result in results:
+            save(result)
+        return report("runs", "--history", "history", "--label", f"n{next(numbers)}", *options)
+
+    return night

@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -36,6 +37,42 @@ def test_a_later_variant_that_passes_hides_no_failure(make_result, save, report)
     save(make_result("diverged"))
     save(make_result(rerun="align run tiny --set train.steps=1"))
     assert outcomes(report("runs")) == [("tiny", "failed"), ("tiny", "passed")]
+
+
+def test_variants_of_a_case_have_different_titles(make_result, save, report, read_page):
+    for options in ("", "--set train.lr=1", "--set train.lr=2 --gate bitwise"):
+        save(make_result("diverged", rerun=f"align run tiny --set train.steps=2 {options}"))
+    save(make_result(case="other"))
+    make_result(case="other").save(Path("runs/elsewhere"))
+    report("runs")
+    titles = ["tiny", "tiny (train.lr=1)", "tiny (train.lr=2, --gate bitwise)"]
+    assert re.findall("^### (tiny.*)", Path("report/report.md").read_text(), re.MULTILINE) == titles
+    pages = [re.search("<title>(.*)</title>", path.read_text())[1] for path in Path("report/runs").iterdir()]
+    assert len(set(pages)) == 5 and {f"Diverged: {title}" for title in titles} < set(pages)
+    assert "tiny train.lr=2, --gate bitwise" in read_page(Path("report/report.html")).text
+
+
+def test_a_run_without_a_result_is_running_until_it_is_stopped_and_says_where_to_look(report, read_page):
+    def check(verdict):
+        data = report("runs")
+        assert (data["exit_status"], data["runs"][0]["verdict"]) == (2, verdict)
+        pages = (Path("report/report.html"), Path(f"report/runs/{data['runs'][0]['id']}.html"))
+        for text in (*(read_page(page).text for page in pages), Path("report/report.md").read_text()):
+            assert all(words in text for words in (str(directory), "torch/logs/workerlog.1", "align run tiny --fresh"))
+            assert ("did not finish" in text) == (verdict == "Error")
+
+    with run_directory("tiny", rerun="align run tiny --fresh") as directory:
+        (directory / "torch/logs").mkdir(parents=True)
+        (directory / "torch/logs/workerlog.1").touch()
+        check("Still running")
+    check("Error")
+
+
+def test_a_mistyped_command_gives_way_to_any_later_run_but_a_crash_does_not(make_result, save, report):
+    save(make_result("error", rerun="align run tiny --gaet bitwise"))
+    save(make_result("error", rerun="align run tiny --gate bitwise", precision="lifted"))
+    save(make_result())
+    assert [run["rerun"] for run in report("runs")["runs"]] == ["align run tiny --gate bitwise", "align run tiny"]
 
 
 def test_runs_that_are_named_all_count(make_result, save, report):

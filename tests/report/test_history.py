@@ -1,5 +1,4 @@
 import csv
-import itertools
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,19 +11,6 @@ from alignment.report.history import Entry, Night, add_night, read_history
 from alignment.report.runs import Run, read_run
 from alignment.report.trends import analyse
 from alignment.result import Side
-
-
-@pytest.fixture
-def night(save, report):
-    """Run some cases in a folder that keeps earlier nights' runs, and add that folder to the history."""
-    numbers = itertools.count(1)
-
-    def night(*results, options=()):
-        for result in results:
-            save(result)
-        return report("runs", "--history", "history", "--label", f"n{next(numbers)}", *options)
-
-    return night
 
 
 def trends_of(*nights):
@@ -90,13 +76,6 @@ def test_state_of_a_case(make_result, nights, state, stretches):
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_worse_of_two_runs_stands_for_the_night(make_result, order):
     assert trends_of([make_result(), make_result("error")][::order]).cases[0].cells[0].outcome == "error"
-
-
-def test_a_failure_that_moves_shows_both_modules(make_result, night):
-    night(make_result("diverged", module="first.module"))
-    night(make_result("diverged", module="second.module"))
-    for name in ("report.md", "report.html"):
-        assert all(module in Path("report", name).read_text() for module in ("first.module", "second.module"))
 
 
 def test_what_a_crash_never_recorded_is_not_called_a_change(make_result):

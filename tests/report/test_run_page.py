@@ -1,14 +1,17 @@
 import json
 import math
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from alignment.compare.diff import diff_dumps
 from alignment.dump.keys import Key
+from alignment.dump.model import Dump, Tensor
 from alignment.report import plots, run_page
 from alignment.report.heat import draw_heat
-from alignment.result import Bits, Check, HeatMap, Result, Row, Side
+from alignment.result import Bits, Check, GateState, HeatMap, Result, Row, Side, Source
 
 
 @pytest.fixture
@@ -32,10 +35,13 @@ def test_a_failure_opens_with_its_verdict_and_finding(make_result, render):
         "4e-06 from identical inputs (limit 1e-10)",
         "3 of 2,048 elements unequal, by at most 2 ULP; torch is nearer",
         "token (2)",
+        "origin: a module whose results differ",
+        "moved: this side no longer matches the baseline",
+        "What to do next To run it again: align run tinyCopy",
+        "the indexer kept every token",
         "Error by module",
         "Absolute difference of the losses",
-        "the indexer kept every token",
-        "Provenance probe",
+        "Source check probe",
         "a" * 40,
     ]
     places = [page.text.index(text) for text in expected]
@@ -61,6 +67,65 @@ def test_only_a_pass_is_green(make_result, render, fields, tone, words):
     assert words in page.text
 
 
+def test_the_command_follows_the_first_finding_and_can_be_reached_by_keyboard(make_result, render):
+    findings = [make_result("diverged", module=name).findings[0] for name in ("norm", "gate", "head")]
+    page = render(make_result("diverged", findings=findings, cwd="/work"))
+    assert page.text.index("To run it again, in /work") < page.text.index("The other findings")
+    assert page.find("pre", "rerun")[0]["tabindex"] == "0"
+    assert [link["href"] for link in page.find("a")[:3]] == ["#finding-1", "#finding-2", "#finding-3"]
+
+
+def test_terms_are_explained_where_they_stand(make_result, render):
+    accepted = [make_result("diverged").findings[0].model_copy(update={"accepted": "on purpose"})]
+    text = render(make_result(precision="lifted", accepted=accepted, gate_state=GateState(blockers=["dirty"]))).text
+    assert "lifted (float32 code run in float64)" in text
+    assert "probe (it is not proven that" in text
+    assert "Accepted differences the case allows them" in text
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (Source(version="1.0", imported_from="site"), None),
+        (Source(wheel_sha256="f0"), None),
+        (Source(requested_commit="a1", wheel_sha256="f0"), "(not known to be built from that commit)"),
+        (Source(requested_commit="a1", wheel_sha256="f0", pairing="proven"), "(built from that commit)"),
+    ],
+)
+def test_a_source_is_in_doubt_only_if_it_has_both_a_commit_and_a_wheel(make_result, render, source, words):
+    text = render(make_result(gate_state=GateState(state="accepted", sources={"torch/torch": source}))).text
+    assert "Exactly the pinned and released sources ran" in text and "unproven" not in text
+    assert words in text if words else "built from" not in text
+
+
+def test_a_finding_may_be_about_other_runs_than_the_two_sides(make_result, render):
+    result = make_result("diverged")
+    result.findings[0].native, result.findings[0].baseline = {"torch": "norm_a", "torch.padded": "norm_b"}, {}
+    assert "torch norm_a torch.padded norm_b" in render(result).text
+
+
+@pytest.mark.parametrize("error", [1.4501e-6, 1.44999e-6, 0.125, 9.96e-7])
+def test_the_table_rounds_as_the_finding_does(make_result, render, error):
+    result = make_result("diverged", rows=[Row(Key(1, 0, "output", "norm"), "diverged", error, error, 1e-10)])
+    result.findings[0].rel_l2 = error
+    page = render(result)
+    assert f"relative L2 {page.table['texts'][page.table['rows'][0][6]]} from identical inputs" in page.text
+
+
+def test_the_table_has_the_frameworks_own_name_of_every_tensor(cli, tmp_path, read_page):
+    key = Key(1, 0, "output", "model.norm")
+    a, b = (Dump(tmp_path, {key: Tensor.of(key, np.ones(3), native=name)}) for name in ("decoder.final", key.name))
+    diff_dumps(a, b).save(tmp_path / "run")
+    assert cli("report", tmp_path / "run", "--out", tmp_path).status == 0
+    table = read_page(tmp_path / "report.html").table
+    assert [table["texts"][place] for place in table["rows"][0][3:5]] == ["model.norm", "decoder.final"]
+
+
+def test_no_chart_is_scaled_with_its_text(make_result, render):
+    charts = render(make_result("diverged")).find("svg", "plot")
+    assert charts and not any("viewbox" in chart for chart in charts)
+
+
 def test_one_fault_in_many_layers_is_folded_and_each_keeps_its_heat_map(make_result, render):
     names = ["layers.0.norm", "layers.0.gate", "layers.1.norm", "layers.2.norm"]
     findings = [make_result("diverged", module=name).findings[0] for name in names]
@@ -75,7 +140,7 @@ def test_a_result_with_nothing_in_it_draws_nothing(render):
     page = render(Result(verdict="error", error="no such dump"))
     assert "no such dump" in page.text
     assert not page.find("svg")
-    assert not page.scripts
+    assert not page.find("table")
 
 
 def test_the_page_refers_to_nothing_outside_itself(make_result, render):
@@ -136,7 +201,7 @@ def test_any_numbers_stay_inside_the_drawing(numbers):
     result = Result(verdict="rounding", rows=rows, sides=sides)
     for draw in (plots.module_errors, plots.step_errors, plots.loss_curves, plots.loss_difference):
         if plot := draw(result):
-            assert all(0 <= dot.x <= plot.width and 0 <= dot.y <= plot.height for dot in plot.dots)
+            assert all(0 <= dot.x <= plots.WIDTH and 0 <= dot.y <= plot.height for dot in plot.dots)
             assert all(0 <= tick.at <= plot.height for tick in plot.y_ticks)
             assert not any("n" in line.path for line in plot.lines)
 
@@ -169,7 +234,8 @@ def test_timeline_shows_the_last_step_with_a_lane_for_each_rank(make_result, ren
     page = render(make_result(sides={"torch": Side(trace="trace.json")}))
     bars = page.find("rect", "bar")
     assert [bar["class"] for bar in bars] == ["bar forward", "bar forward", "bar backward"]
-    assert float(bars[1]["x"]) == pytest.approx(float(bars[0]["x"]) + float(bars[0]["width"]))
+    first, second = ({name: float(bar[name].removesuffix("%")) for name in ("x", "width")} for bar in bars[:2])
+    assert second["x"] == pytest.approx(first["x"] + first["width"])
     assert "torch step 2" in page.text
     assert "rank 1" in page.text
 

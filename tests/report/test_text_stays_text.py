@@ -20,6 +20,7 @@ def odd_result(make_result):
         result.checks = [Check(name=ODD, passed=True, detail=ODD)]
         result.gate_state = GateState(blockers=[ODD], sources={ODD: Source(version=value, wheel_sha256=ODD)})
         result.sides[ODD] = Side(backend=ODD, losses={1: 1.0}, info={ODD: [ODD]}, environment={ODD: value}, trace=ODD)
+        result.cwd, result.native_names = ODD, {ODD: [ODD]}
         result.error = result.error and ODD
         for finding in result.findings:
             finding.cause = finding.tensor = finding.kind = finding.heat_map.rows = finding.native[ODD] = ODD
@@ -44,8 +45,8 @@ def test_odd_names_stay_text_in_every_format(odd_result, save, report, read_page
         page = read_page(path)
         assert " ".join(ODD.split()) in page.text
         assert not page.find("img")
-        assert len(page.find("script")) in (0, 2)
-        assert not page.scripts or ODD in page.table["texts"]
+        assert len(page.find("script")) in (1, 3)
+        assert len(page.scripts) == 1 or ODD in page.table["texts"]
 
     html = MARKDOWN.render(Path("report/report.md").read_text())
     assert "[link](x) **bold** `tick` a|b" in html
