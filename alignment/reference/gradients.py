@@ -9,6 +9,11 @@ import paddle
 from alignment.reference.mesh import Mesh, Ranks
 
 
+def free_gradient(parameter: paddle.Tensor) -> None:
+    """Paddle ignores the keyword `set_to_zero` here, and its sharding refuses zeros beside a `main_grad`."""
+    parameter.clear_gradient(False)
+
+
 class Gradients:
     def __init__(self, parameters: Sequence[paddle.Tensor], mesh: Mesh) -> None:
         self.parameters, self.mesh = parameters, mesh
@@ -22,7 +27,7 @@ class Gradients:
             if parameter.element_size() < 4 and parameter.grad is not None:
                 grad = parameter.grad.astype("float32")
                 parameter.main_grad = parameter.main_grad + grad if hasattr(parameter, "main_grad") else grad
-                parameter.clear_gradient(set_to_zero=False)
+                free_gradient(parameter)
 
     @paddle.no_grad()
     def finish(self, labels: int) -> list[paddle.Tensor]:
@@ -34,7 +39,7 @@ class Gradients:
             for ranks in self.partners(parameter):
                 grad = ranks.sum(grad)
             grads.append(grad * (1 / max(labels, 1)))
-            parameter.clear_gradient(set_to_zero=False)
+            free_gradient(parameter)
         return grads
 
     def partners(self, parameter: paddle.Tensor) -> list[Ranks]:

@@ -12,7 +12,7 @@ from alignment.drivers.anchors import print_anchors
 from alignment.drivers.paddle.checkpoints import resumed_steps
 from alignment.drivers.paddle.sharding import ShardedGradients, shard
 from alignment.errors import AlignError
-from alignment.reference.gradients import Gradients
+from alignment.reference.gradients import Gradients, free_gradient
 from alignment.reference.mesh import Mesh
 from alignment.reference.model.losses import Losses, TokenLoss
 from alignment.reference.model.mlp import update_router_biases
@@ -49,7 +49,7 @@ def run(job: Job, mesh: Mesh, model: paddle.nn.Layer, forward: Forward) -> None:
         optimizer.set_lr(recipe.lr_at(step))
         optimizer.step()
         for parameter in parameters:
-            parameter.clear_gradient(set_to_zero=False)
+            free_gradient(parameter)
             vars(parameter).pop("main_grad", None)  # PaddleFleet's layers would add their next gradients to it
 
 
