@@ -80,6 +80,8 @@ def shard(job: Job, gradients: ShardedGradients, paddles_own: Any | None) -> Any
     given = {each.name for each in inner._parameter_list}
     gradients.own = [each for each in gradients.parameters if each.name in given or not gradients.is_sharded(each)]
     inner.keep_only(gradients.own)
+    # Paddle's wrapper would load only what is named after a parameter that it shards: no expert, and no step count.
+    outer.set_state_dict = inner.set_state_dict
     return outer
 
 
