@@ -33,7 +33,7 @@ def strip_colour(text: str) -> str:
     return _TERMINAL_CODE.sub("", text) if "\x1b" in text else text
 
 
-def printable(text: object) -> str:
+def encodable(text: object) -> str:
     """A path need not be UTF-8, and JSON must be."""
     return str(text).encode(errors="replace").decode()
 

@@ -14,7 +14,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from alignment.files import printable
+from alignment.files import encodable
 from alignment.folders.directory import (
     DEFAULT_ROOT,
     LATEST,
@@ -38,7 +38,7 @@ class Attempt:
     def __init__(self, argv: Sequence[str]) -> None:
         self._command = argv[0]
         self._redact = Redactor(os.environ, *(dict(_ASSIGNMENT.findall(word)) for word in argv))
-        self._typed = printable(shlex.join(["align", *map(self._redact, argv)]))
+        self._typed = encodable(shlex.join(["align", *map(self._redact, argv)]))
         parser = argparse.ArgumentParser()
         importlib.import_module(f"alignment.cli.{self._command}").add_arguments(parser)
         words, flags = _read(argv[1:], parser)

@@ -17,7 +17,7 @@ from alignment.cli.read_flags import add_read_arguments, read_options
 from alignment.compare.diff import diff_dumps
 from alignment.dump.readers import open_pair
 from alignment.errors import AlignError
-from alignment.files import printable
+from alignment.files import encodable
 from alignment.folders.directory import result_directory, working_folder
 from alignment.report.styling import wants_colour
 from alignment.report.terminal import render
@@ -80,7 +80,7 @@ def _rerun(argv: Sequence[str]) -> str:
     output = argparse.ArgumentParser(add_help=False)
     output.add_argument("--out")
     output.add_argument("--json", action="store_true")
-    return printable(shlex.join(["align", *output.parse_known_args(argv)[1]]))
+    return encodable(shlex.join(["align", *output.parse_known_args(argv)[1]]))
 
 
 def _waiver(text: str) -> tuple[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import shlex
 import sys
 from pathlib import Path
 
@@ -48,7 +49,8 @@ def execute(args: argparse.Namespace) -> int:
         print(json.dumps({"script": script.text}) if args.json else script.text.rstrip())
         return 0
     # Claiming the directory sets an earlier run's result aside, so that it cannot be taken for this job's.
-    with run_directory(loaded.name, args.out) as directory:
+    typed = shlex.join(["align", *map(choices.redactor(loaded.case, loaded.overrides), args.argv)])
+    with run_directory(loaded.name, args.out, rerun=typed) as directory:
         script = script_for(directory)
         write_atomic(directory / SCRIPT_FILE, script.text)
     with slurm.submitted(directory / SCRIPT_FILE, script.secrets, wait=args.wait) as (job, wait):

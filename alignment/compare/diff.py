@@ -19,7 +19,7 @@ from alignment.compare.verdict import Comparison, decide
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor
 from alignment.errors import did_you_mean
-from alignment.files import printable
+from alignment.files import encodable
 from alignment.pairing.dumps import pair_dumps
 from alignment.result import Finding, Gate, Result, Row, Side, Strength
 from alignment.validation import validate
@@ -40,7 +40,7 @@ def diff_dumps(
     entries = [BitWaiver(name=name, reason=reason) for name, reason in (waivers or {}).items()]
     policy = Policy(gate, entries if gate == "bitwise" else ())
     rows = policy.apply(judge(a, b, asked) if asked else judge_allowing_drift(a, b))
-    doubts = [printable(doubt) for doubt in _doubts(a, b, rows, names, limit)]
+    doubts = [encodable(doubt) for doubt in _doubts(a, b, rows, names, limit)]
     diverged = any(row.differs for row in rows)
     explain = diverged or (gate == "bitwise" and not doubts)
     comparison = Comparison(
@@ -54,11 +54,11 @@ def diff_dumps(
     result.precision = shared_precision(a, b)
     result.sides = {name: _side(dump) for name, dump in zip(names, (a, b), strict=True)}
     result.native_names = native_names(a, b)
-    result.not_compared = [printable(part.text) for dump in (a, b) for part in dump.left_out]
-    result.notes = list(dict.fromkeys(map(printable, [*result.notes, *_notes(a, b, rows, limit)])))
-    result.notes += scalar_notes(dict(zip(map(printable, names), (a, b), strict=True)))
+    result.not_compared = [encodable(part.text) for dump in (a, b) for part in dump.left_out]
+    result.notes = list(dict.fromkeys(map(encodable, [*result.notes, *_notes(a, b, rows, limit)])))
+    result.notes += scalar_notes(dict(zip(map(encodable, names), (a, b), strict=True)))
     gaps = [*training_gaps(a), *parameter_gaps(a, b), *row_gaps(rows), *_limit_gaps(a, result)] if result.passed else []
-    result.untested = [printable(gap) for gap in (*stand_ins(result.sides), *gaps)]
+    result.untested = [encodable(gap) for gap in (*stand_ins(result.sides), *gaps)]
     shortened.complete(result, [entry.name for entry in policy.waivers])
     return result
 
@@ -166,6 +166,6 @@ def _evidence_in(tensor: Tensor) -> Strength:
 
 def _side(dump: Dump) -> Side:
     about = {name: dump.info[name] for name in ("backend", "device", "parallel") if dump.info.get(name)}
-    about |= {"dump": printable(dump.path), "losses": dump.losses, "info": dump.info}
-    about["files"] = [printable(file) for file in dump.files]
+    about |= {"dump": encodable(dump.path), "losses": dump.losses, "info": dump.info}
+    about["files"] = [encodable(file) for file in dump.files]
     return validate(Side, about, dump.path, "info.")

@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from alignment.errors import AlignError
-from alignment.files import printable, read_json_object
+from alignment.files import encodable, read_json_object
 from alignment.folders.earlier import RESULT_FILES, holds_result, report_files, set_aside, stamp
 from alignment.result import RESULT_FILE, ROWS_FILE, RUN_MARK, Result
 
@@ -24,6 +24,7 @@ INPUTS = "inputs"
 JOB_FILE = "job.json"
 SCRIPT_FILE = "job.sbatch"
 _LOCK_FILE = f"{RUN_MARK}.lock"
+_LOGS = ("*/logs/workerlog.*", "slurm-*.out")
 _STAMP = re.compile(r"\d{8}-\d{6}\.\d{3}-[0-9a-f]{4}")
 
 
@@ -46,7 +47,7 @@ def in_use(directory: Path) -> bool:
 
 
 def working_folder() -> str:
-    return printable(Path.cwd())
+    return encodable(Path.cwd())
 
 
 def command_in(directory: Path) -> tuple[str, str]:
@@ -55,14 +56,14 @@ def command_in(directory: Path) -> tuple[str, str]:
         mark = read_json_object(directory / RUN_MARK)
     except AlignError:  # release 0.1.0 left the mark empty
         return "", ""
-    return printable(mark.get("rerun", "")), printable(mark.get("cwd", ""))
+    return encodable(mark.get("rerun", "")), encodable(mark.get("cwd", ""))
 
 
-def worker_logs(directory: Path) -> list[str]:
-    """Within the run directory, the newest first."""
-    logs = [log for log in sorted(directory.glob("*/logs/workerlog.*")) if log.is_file()]
+def logs_in(directory: Path) -> list[str]:
+    """Those of the workers and of a Slurm job, the newest first, as paths within the run directory."""
+    logs = [log for pattern in _LOGS for log in sorted(directory.glob(pattern)) if log.is_file()]
     logs.sort(key=lambda log: -log.stat().st_mtime_ns)
-    return [printable(log.relative_to(directory)) for log in logs]
+    return [encodable(log.relative_to(directory)) for log in logs]
 
 
 def run_path(case: str, out: Path | None = None, root: Path = DEFAULT_ROOT) -> Path:
@@ -135,9 +136,11 @@ def result_directory(out: Path) -> Iterator[None]:
 def failure(case: str, message: str, directory: Path | None = None, *, rerun: str = "") -> Result:
     """The result of a command that compared nothing."""
     started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
-    where = str(directory.resolve()) if directory else ""
-    cwd = working_folder() if rerun else ""
-    return Result(case=case, verdict="error", error=message, started=started, directory=where, rerun=rerun, cwd=cwd)
+    result = Result(case=case, verdict="error", error=message, started=started, rerun=rerun)
+    result.command = "audit" if rerun.startswith("align audit ") else "run"
+    result.directory = encodable(directory.resolve()) if directory else ""
+    result.cwd = working_folder() if rerun else ""
+    return result
 
 
 def record_failure(

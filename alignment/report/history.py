@@ -12,18 +12,22 @@ from filelock import FileLock
 from pydantic import BaseModel, Field
 
 from alignment.errors import AlignError, did_you_mean
-from alignment.files import printable, read_json_object, write_atomic
-from alignment.folders.directory import worker_logs
+from alignment.files import encodable, read_json_object, write_atomic
+from alignment.folders.directory import logs_in
 from alignment.report import wording
 from alignment.report.changes import Facts, facts_of
 from alignment.report.runs import Run
-from alignment.result import Finding, Number
+from alignment.result import Command, Finding, Number
 from alignment.validation import validate
 
 VERSION = 1
 MAX_FINDINGS = 50
 MAX_MESSAGE = 2000
 _NIGHT_FILE = re.compile(r"night-(\d+)\.json")
+_ENDINGS = {
+    "run": {"passed": "passed", "failed": "diverged", "error": "could not be compared"},
+    "audit": {"passed": "passed an audit", "failed": "failed an audit", "error": "could not be audited"},
+}
 
 
 class Entry(BaseModel):
@@ -31,6 +35,7 @@ class Entry(BaseModel):
 
     id: str = Field(pattern=r"^[\w:.-]*$")  # it names the run's page
     case: str
+    command: Command = "run"
     outcome: wording.Outcome
     verdict: str  # as the report words it
     summary: str
@@ -55,6 +60,13 @@ class Entry(BaseModel):
         return f"{self.compared:,}", error, f"{self.seconds:.0f}"
 
     @property
+    def ending(self) -> str:
+        """What became of it, in words that can follow a number or a case's name."""
+        if self.verdict == wording.RUNNING:
+            return self.verdict.lower()
+        return _ENDINGS[self.command][self.outcome]
+
+    @property
     def findings_left_out(self) -> int:
         return (self.finding_count or len(self.findings)) - len(self.findings)
 
@@ -65,6 +77,7 @@ class Entry(BaseModel):
         return cls(
             id=run.id,
             case=result.case,
+            command=result.command,
             outcome=wording.outcome(result),
             verdict=wording.verdict_word(result),
             summary=" ".join([wording.clip(result.error or wording.headline(result), MAX_MESSAGE), *failed]),
@@ -81,8 +94,8 @@ class Entry(BaseModel):
             seconds=result.seconds,
             rerun=result.rerun,
             cwd=result.cwd,
-            directory=printable(run.directory.absolute()),
-            logs=worker_logs(run.directory) if result.verdict == "error" else [],
+            directory=encodable(run.directory.absolute()),
+            logs=logs_in(run.directory) if result.verdict == "error" else [],
             facts=facts_of(result),
         )
 

@@ -186,7 +186,7 @@ def _history(trends: Trends) -> Iterator[str]:
         yield "\n".join(f"- **{word}** ({NEWS[word]}): {cases}" for word, cases in names.items())
     rows = ([code(case.case), *(MARKS[cell.outcome] for cell in case.cells[-MAX_NIGHTS:])] for case in trends.cases)
     yield _table(["case", *map(text, trends.nights[-MAX_NIGHTS:])], rows)
-    yield "✅ passed, ❌ diverged, ⚠️ could not be compared, ❓ missing"
+    yield "✅ passed, ❌ failed, ⚠️ error, so no verdict, ❓ did not run"
     still_open = sum(item.fixed is None for item in trends.regressions)
     for item in trends.regressions[: still_open + MAX_FIXED]:
         yield from _regression(item)

@@ -49,7 +49,13 @@ class Overview(BaseModel):
 
     @property
     def verdict(self) -> str:
-        return {"passed": "Aligned", "failed": "Diverged", "error": "Incomplete"}[self.outcome]
+        """An audit compares no two sides, so audits alone make nothing aligned or diverged."""
+        if self.outcome == "error":
+            return "Incomplete"
+        compared = any(entry.command == "run" and entry.outcome == self.outcome for entry in self.runs)
+        if self.passed:
+            return "Aligned" if compared else "Passed"
+        return "Diverged" if compared else "Failed"
 
     @property
     def subject(self) -> str:
@@ -57,9 +63,10 @@ class Overview(BaseModel):
 
     @property
     def headline(self) -> str:
-        words = {"failed": "diverged", "error": "could not be compared", "missing": "missing", "passed": "passed"}
-        tally = self.tally
-        counts = ", ".join(f"{tally[outcome]} {word}" for outcome, word in words.items() if tally[outcome])
+        endings = [entry.ending for entry in self.worst_first if entry.outcome != "passed"]
+        endings += ["missing"] * self.tally["missing"]
+        endings += sorted(entry.ending for entry in self.runs if entry.outcome == "passed")
+        counts = ", ".join(f"{number} {ending}" for ending, number in Counter(endings).items())
         return f"{counts or 'Nothing ran'}."
 
     @property

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from alignment.dump.keys import PHASE_OF_KIND
-from alignment.files import printable
-from alignment.folders.directory import worker_logs
+from alignment.files import encodable
+from alignment.folders.directory import logs_in
 from alignment.report import plots
 from alignment.report.heat import draw_heat
 from alignment.report.next_steps import next_steps
@@ -64,8 +64,8 @@ def write_run_report(result: Result, run_dir: Path, out: Path, *, variant: str =
         result=result,
         variant=variant,
         back=back,
-        directory=printable(run_dir.absolute()) if result.directory else "",
-        logs=worker_logs(run_dir) if result.verdict == "error" else [],
+        directory=encodable(run_dir.absolute()) if result.directory else "",
+        logs=logs_in(run_dir) if result.verdict == "error" else [],
         steps=[step for step in next_steps(result) if step.text != result.rerun],
         draw_heat=draw_heat,
         statuses=sorted(statuses.items(), key=lambda item: -plots.SEVERITY[item[0]]),

@@ -9,8 +9,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from alignment.errors import AlignError
-from alignment.files import printable
-from alignment.folders.directory import LATEST, SCRIPT_FILE, command_in, in_case_folder, in_use
+from alignment.folders.directory import LATEST, SCRIPT_FILE, command_in, failure, in_case_folder, in_use
 from alignment.report.wording import STILL_RUNNING
 from alignment.result import RESULT_FILE, RUN_MARK, Result
 
@@ -38,9 +37,11 @@ def read_run(directory: Path, *, rows: bool = True) -> Run:
 def _unfinished(directory: Path, message: str) -> Run:
     case = directory.parent.name if in_case_folder(directory) else directory.name
     touched = datetime.fromtimestamp(directory.lstat().st_mtime, timezone.utc)
-    result = Result(case=case, verdict="error", error=message, started=touched.isoformat(timespec="milliseconds"))
-    result.directory, (result.rerun, result.cwd) = printable(directory), command_in(directory)
-    identity = f"{case}/{directory.name}/{touched.isoformat(timespec='seconds')}" + "/running" * in_use(directory)
+    rerun, cwd = command_in(directory)
+    result = failure(case, message, directory, rerun=rerun)
+    result.started, result.cwd = touched.isoformat(timespec="milliseconds"), cwd
+    identity = f"{case}/{directory.name}/{touched.isoformat(timespec='seconds')}"
+    identity += "/running" * (message == STILL_RUNNING)
     return Run(directory, result, _digest(identity), finished=False)
 
 

@@ -14,6 +14,7 @@ from alignment.result import Finding, Result
 
 Outcome = Literal["passed", "failed", "error"]
 
+RUNNING = "Still running"
 STILL_RUNNING = "the run is still going, so it has no result yet; run `align report` again when it has ended"
 
 
@@ -69,7 +70,7 @@ def accepted(result: Result) -> str:
 def verdict_word(result: Result) -> str:
     match outcome(result):
         case "error":
-            return "Still running" if result.error == STILL_RUNNING else "Error"
+            return RUNNING if result.error == STILL_RUNNING else "Error"
         case _ if result.command == "audit":
             return "Passed" if result.passed else "Failed"
         case "failed":
@@ -87,15 +88,19 @@ def audit_summary(result: Result) -> str:
     failed, checks = [check.name for check in result.checks if not check.passed], count(len(result.checks), "check")
     if sides := " and ".join(dict.fromkeys(name.partition(".")[0] for name in failed)):
         return f"{len(failed)} of {checks} failed, on {sides}"
-    return f"{checks} passed, on {' and '.join(result.sides)}"
+    unused = "; a `known` entry of the case matches nothing" * bool(result.findings)
+    return f"{checks} passed, on {' and '.join(result.sides)}{unused}"
 
 
 def headline(result: Result) -> str:
     """One sentence to stand beside the verdict."""
+    if result.error == STILL_RUNNING:
+        return "It has no result yet."
     if outcome(result) == "error":
-        return "It has no result yet." if result.error == STILL_RUNNING else "The sides could not be compared."
+        return "The audit could not be completed." if result.command == "audit" else "The sides could not be compared."
     if result.command == "audit":
-        return f"{audit_summary(result)}."
+        but = f", except for {accepted(result)}" if result.passed and result.accepted else ""
+        return f"Each side was checked against itself: {audit_summary(result)}{but}."
     compared = count(result.compared, "tensor" if result.evidence in ("tensors", "sketches", "digests") else "value")
     if result.passed:
         but = f", except {accepted(result)}" if result.accepted else ""

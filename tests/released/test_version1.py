@@ -3,7 +3,9 @@
 The dump's sample is in tests/dump/data/version1.
 """
 
+import dataclasses
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from alignment.launch.pins.receipt import Receipt
 from alignment.pairing.name_maps import load_map
 from alignment.report.history import read_history
 from alignment.result import Result
+from alignment.spec.job import Parallel
 
 SAMPLES = Path(__file__).with_name("version1")
 
@@ -76,6 +79,22 @@ def test_a_report_of_the_same_input_keeps_every_field(copy, cli, source, sample,
 def test_a_run_that_a_history_recorded_is_still_recognised(copy, cli):
     assert cli("report", "runs/accepted", "--history", "history", "--label", "wednesday").status == 2
     assert read_history(Path("history"))[-1].runs == []
+
+
+def test_a_history_goes_on_and_takes_no_new_kind_of_parallelism_for_a_change(copy, cli):
+    result = Result.load(Path("runs/accepted"))
+    result.verdict, result.findings, result.accepted = "diverged", result.accepted, []
+    for side in result.sides.values():
+        side.parallel = dataclasses.asdict(Parallel())
+    result.save(Path("tonight"))
+    cli("report", "tonight", "--history", "history", "--label", "wednesday")
+    regressions = json.loads(Path("report/report.json").read_text())["history"]["regressions"]
+    assert [(each["case"], each["last_green"], each["changes"]) for each in regressions] == [
+        ("small", "monday", []),
+        ("diff", None, []),
+    ]
+    pages = re.findall(r'<a class="cell \w+" href="(.*?)"', Path("report/report.html").read_text())
+    assert len(pages) == 3 and all(Path("report", page).exists() for page in pages)
 
 
 def test_a_baseline_is_whole_and_still_belongs_to_its_case(tmp_path):

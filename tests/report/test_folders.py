@@ -60,6 +60,7 @@ def test_a_run_without_a_result_is_running_until_it_is_stopped_and_says_where_to
         for text in (*(read_page(page).text for page in pages), Path("report/report.md").read_text()):
             assert all(words in text for words in (str(directory), "torch/logs/workerlog.1", "align run tiny --fresh"))
             assert ("did not finish" in text) == (verdict == "Error")
+        assert ("1 still running." in read_page(pages[0]).text) == (verdict != "Error")
 
     with run_directory("tiny", rerun="align run tiny --fresh") as directory:
         (directory / "torch/logs").mkdir(parents=True)

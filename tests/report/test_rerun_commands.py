@@ -20,6 +20,7 @@ train: {steps: 1, microbatches: 1, micro_batch_size: 1}
 sides: {left: {backend: paddle}, right: {backend: paddle, patch: scale.py}}
 capture: {include: [model.norm]}
 """
+RECIPES = [str(Path(__file__).parents[2] / "examples/qwen3_moe" / name) for name in ("swift.yaml", "paddle.yaml")]
 PATCH = """\
 import os
 def patch(model):
@@ -140,13 +141,27 @@ def test_the_commands_of_a_history_whose_failure_changes_every_night(cli, diffs,
         assert sorted(rerun_all(*Path(out, "runs").iterdir())) == [[kind] for kind in sorted(diffs)]
 
 
-@pytest.mark.parametrize("fault", [["--set", "sides.right.patch=absent one.py"], ["--set", "train.stepz=1"]])
-def test_the_command_of_a_run_that_was_refused(cli, rerun_all, fault):
+@pytest.mark.parametrize(
+    ("words", "case"),
+    [
+        (["run", "small.yaml"], "small"),
+        (["audit", "small.yaml"], "small.audit"),
+        (["audit", "--side", "right", "--check", "padding", "small.yaml"], "small.audit"),
+        (["run", *RECIPES], "recipes"),
+        (["audit", *RECIPES], "recipes.audit"),
+    ],
+)
+@pytest.mark.parametrize("fault", ["sides.{side}.patch=absent one.py", "train.stepz=1"])
+def test_the_command_of_a_run_that_was_refused(cli, rerun_all, read_page, make_result, words, case, fault):
+    """The first fault is found once the run has its directory, and the second before."""
     Path("small.yaml").write_text(CASE)
-    cli("run", "small.yaml")  # so that a run which cannot start has an earlier one to replace
-    cli("run", "small.yaml", *fault)
-    cli("report", "runs/small/latest")
+    make_result(case=case).save(Path("runs", case, "earlier"))
+    assert cli(*words, "--set", fault.format(side="paddle" if "recipes" in case else "right")).status == 2
+    cli("report", f"runs/{case}/latest")
     assert rerun_all("report/report.html", "report/report.md") == [["error"]] * 2
+    [(command, _)] = printed_commands(Path("report/report.html"))
+    assert set(words) < set(shlex.split(command))
+    assert ("The audit could not be completed" in read_page(Path("report/report.html")).text) == ("audit" in words)
 
 
 def test_the_command_of_a_run_that_pytest_made_has_its_gate(rerun_all):
@@ -165,3 +180,15 @@ def test_the_command_of_a_run_that_was_to_write_a_baseline(cli, rerun_all):
     own_page = Path("runs/small/latest/report.html").resolve()
     cli("report", "runs", "--history", "history")
     assert rerun_all(own_page, "report/report.html", "report/report.md") == [["factor"]] * 3
+
+
+@pytest.mark.stack
+def test_the_command_of_an_audit(cli, rerun_all):
+    Path("small.yaml").write_text(CASE)
+    Path("scale.py").write_text(PATCH.replace('out * float(os.environ.get("SCALE", 1))', "out + out.flip([1])"))
+    done = cli("audit", "small.yaml", "--side", "right", "--check", "later_tokens", "--json")
+    [finding] = done.json["findings"]
+    assert (finding["name"], finding["audit"]) == ("model.norm", "later_tokens")
+    own_page = Path("runs/small.audit/latest/report.html").resolve()
+    cli("report", "runs", "--history", "history")
+    assert rerun_all(own_page, "report/report.html", "report/report.md") == [[finding["cause_kind"]]] * 3
