@@ -99,10 +99,14 @@ def _doubts(a: Dump, b: Dump, rows: Sequence[Row], names: Names, limit: float | 
     if not shared:
         yield f"{a.path} and {b.path} have no tensor in common: {_holds(a, names[0])}; {_holds(b, names[1])}"
         return
+    judged = {row.key for row in rows if row.status != "missing"}  # a loaded tensor may be, against the saved one
+    missing = (a.tensors.keys() ^ b.tensors.keys()) - judged
     for dump, rest, name in ((a, b, names[0]), (b, a, names[1])):
         proven = proven_absent(dump, rest)
-        if alone := [key for key in dump.tensors if key not in rest.tensors and key not in proven]:
+        if alone := [key for key in dump.tensors if key in missing and key not in proven]:
             yield f"only {name} ({dump.path}) has {_describe_missing(alone, dump, rest)}"
+        if lost := [key for key in dump.saved if key not in dump.tensors and key not in rest.tensors]:
+            yield f"{name} ({dump.path}) saved {lost[0]}, and did not record it after loading"
     if undecided := [row for row in rows if row.status == "undecided"]:
         first = undecided[0]
         advice = "Digests prove equal bits, but cannot tell rounding from a fault: capture the values"
@@ -141,7 +145,7 @@ def _notes(a: Dump, b: Dump, rows: Sequence[Row], limit: float | None) -> Iterat
         yield sketches.NOTE
     if b.info.get("isolated"):
         yield f"{b.path} was isolated, so each module is judged from the reference's inputs"
-    shared = (row.key for row in rows if row.status != "missing" and row.problem != "dtype")
+    shared = (row.key for row in rows if row.key in a.tensors and row.key in b.tensors and row.problem != "dtype")
     if mixed := [key for key in shared if a.tensors[key].dtype != b.tensors[key].dtype]:
         first = f"{mixed[0]}, {a.tensors[mixed[0]].dtype} against {b.tensors[mixed[0]].dtype}"
         yield f"dtypes differ in {len(mixed):,} of {len(rows):,} tensors, which were compared by value: first {first}"

@@ -53,7 +53,7 @@ def judge_resumed(reference: Dump, other: Dump, rows: Mapping[Key, Row], names: 
             row = excused.get(key) or rows.get(key)
             if changed := change_in_loading(dump, key):
                 yield changed._replace(problem=RESUME, detail=f"{name} did not load what it had saved")
-            elif key in dump.saved and is_alone and key.kind in STATE_KINDS:
+            elif key in dump.saved and is_alone and key not in counterpart.tensors:
                 yield Row(key, "bitwise", detail=f"compared only with what {name} had saved")
             elif row and row.status == "diverged" and not (key in dump.saved or row.problem or _wanders(key, rows)):
                 yield row._replace(problem=RESUME, detail=f"{name} loaded this from a checkpoint")

@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from alignment.dump.dtypes import is_float
-from alignment.dump.keys import PARAMETER_KINDS
+from alignment.dump.keys import PARAMETER_KINDS, STEP_COUNT
 from alignment.dump.model import Dump, LeftOut, Tensor, slabs
 from alignment.pairing.experts import unlike_taps
 from alignment.pairing.renaming import ACTIVATIONS, FORWARD_OF
@@ -54,7 +54,8 @@ def _harmless(holder: Dump, lacking: Dump, ours: set[Tap], theirs: set[Tap]) -> 
 
     def is_harmless(kind: str, name: str) -> bool:
         module = name.partition("#")[0]
-        if kind in PARAMETER_KINDS or (kind, name) == ("loss", "loss") or lacked & {module, *ancestors(module)}:
+        is_required = kind in PARAMETER_KINDS or (kind, name) in (("loss", "loss"), STEP_COUNT)
+        if is_required or lacked & {module, *ancestors(module)}:
             return False
         forward = FORWARD_OF.get(kind, ""), name
         cut = forward in ours and forward in theirs

@@ -80,6 +80,13 @@ def test_virtual_stages_are_kept_where_the_layers_allow_them(pair):
         make_plan(pair(*keys))
 
 
+def test_only_the_swift_recipe_can_resume(pair):
+    assert job(pair("sides.torch.train.resume_after=2"), "torch").recipe.resume_after == 2
+    for key in ("train", "sides.paddle.train"):
+        with pytest.raises(AlignError, match="side paddle cannot run: `paddleformers-cli train` does not support"):
+            make_plan(pair(f"{key}.resume_after=2"))
+
+
 def test_a_run_is_no_longer_than_its_recipes(pair):
     assert pair("sides.torch.options.train_iters=2").case.train.steps == 2
 

@@ -109,9 +109,8 @@ class _Load:
                 if start is not None and norm(start - found[row]) <= _CLOSE * gap and is_found(read_box(each, box)):
                     yield from self._moved(key, each.key, alone=alone)
             factor = float(slope(found, wanted))
-            if norm(found - factor * wanted) <= (
-                8 * roundoff(loaded.dtype) * norm(found) if self._exact else _CLOSE * gap
-            ):
+            left = min(_CLOSE * gap, 8 * roundoff(loaded.dtype) * norm(found) if self._exact else gap)
+            if norm(found - factor * wanted) <= left and f"{factor:.4g}" != "1":
                 yield f"are {factor:.4g} times what they should be"
             if is_found(wanted.T if wanted.T.shape == found.shape else None):
                 yield "are transposed"

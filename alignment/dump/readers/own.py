@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from alignment.dump.layout import SAVED
 from alignment.dump.model import Dump
 from alignment.dump.reader import is_dump, open_dump
 from alignment.dump.readers.options import ReadOptions
@@ -14,7 +15,8 @@ from alignment.result import RUN_MARK
 
 _JOB = "job.json"
 _DUMP_FILE = re.compile(
-    r"(classes|operations)\.rank\d+\.(json|npz)|manifest(\.rank\d+)?\.json|rank\d+\.(index\.jsonl|\d+\.safetensors)"
+    r"(classes|operations)\.rank\d+\.(json|(earlier\.)?npz)|manifest(\.rank\d+)?\.json"
+    r"|rank\d+\.(index\.jsonl|\d+\.safetensors)"
 )
 
 
@@ -36,7 +38,7 @@ def is_side_folder(path: Path) -> bool:
 def split_files(path: Path, files: list[Path]) -> tuple[list[Path], list[Path]]:
     """Those of the dump, and the others."""
     folder = folder_of(path)
-    ours = {file for file in files if _DUMP_FILE.fullmatch(file.name) and file.parent == folder}
+    ours = {file for file in files if _DUMP_FILE.fullmatch(file.name) and file.parent in (folder, folder / SAVED)}
     return sorted(ours), [file for file in files if file not in ours]
 
 
