@@ -179,7 +179,7 @@ class _Audit:
         result.notes.append(RoutineNote("each side was compared only with itself, in float64"))
         if result.findings:
             result.verdict = "diverged"
-            result.notes += self._errors
+            result.untested += self._errors
         elif self._errors:
             raise AlignError("\n".join(self._errors))
         else:

@@ -23,17 +23,18 @@ from alignment.errors import AlignError
 from alignment.result import Finding, Row
 from alignment.spec.model import ModelConfig, mtp_loss_name
 
+_RUNS = "the plain run", "the changed run"  # as causes name them
+
 
 def check(subject: Subject, name: str, variation: Variation, policy: Policy) -> Checked:
     plain, varied = subject.free(variation.runs(name))
     _require_variation(plain, varied, variation)
-    sides = subject.name, f"{subject.name}.{name}"
     expect = functools.partial(expected, plain, variation=variation, lookahead=_lookahead(subject.plan.model))
 
     def judged(run: Dump) -> tuple[Dump, Dump, list[Row]]:
         should = expect(run, judged=True)
         is_layout = variation.plain.parallel != variation.varied.parallel
-        pair = [_named(dump, side, should, is_layout) for dump, side in zip((should, run), sides, strict=True)]
+        pair = [_named(dump, side, should, is_layout) for dump, side in zip((should, run), _RUNS, strict=True)]
         rows = [row for row in judge(*pair) if variation.rows is None or row.key.phase != "load"]
         return pair[0], pair[1], policy.apply(rows)
 
@@ -49,12 +50,12 @@ def check(subject: Subject, name: str, variation: Variation, policy: Policy) -> 
             given = subject.write(name, plain, expect(varied, judged=False).tensors.values())
         request = functools.partial(subject.request, setup=variation.varied, given=given, reweigh=reweighing(*pair))
         should, isolated, checked.isolated = judged(subject.run(request(f"{name}.isolated"))[0])
-        checked.findings = origins(should, isolated, checked.isolated, sides, policy.known)
+        checked.findings = origins(should, isolated, checked.isolated, _RUNS, policy.known)
     except AlignError as error:
         checked.untested.append(f"isolation failed, so later findings may be consequences of the first: {error}")
     is_isolated = bool(checked.findings)
     if not (is_isolated or any(row.status == "waived" for row in checked.isolated)):
-        checked.findings = first_divergence(*pair, rows, sides)[:1]
+        checked.findings = first_divergence(*pair, rows, _RUNS)[:1]
     everything = [each for finding in checked.findings for each in (finding, *finding.parts)]
     add_classes(everything, {subject.name: varied})
     for finding in everything:

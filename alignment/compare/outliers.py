@@ -8,8 +8,8 @@ The rest is judged alone, by its own size, where the first side has:
 - a fill: most values, within a factor of two of each other and about 32 times the rest or more. The rest also passes if
   it is rounding noise of the fill.
 - outliers: under half of the values, about 64 times the median or more. Without a gap below them, only the rest's L2
-  error counts. In a gradient or among values below 2 there must be a gap, and the rest gets 16 times the limit, up to
-  0.25.
+  error counts. In a gradient, in Adam's moments or among values below 2 there must be a gap, and the rest gets 16 times
+  the limit, up to 0.25.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ import numpy as np
 
 from alignment.compare.measure import SLAB_ELEMENTS, Distance
 from alignment.compare.views import view_of
+from alignment.dump.keys import MOMENT_KINDS
 from alignment.dump.model import Slab, Tensor, slabs
 
 # Sizes are counted in binades: a value's binade is the n for which 2**(n - 1) <= |value| < 2**n.
@@ -103,11 +104,11 @@ def cuts_of(tensor: Tensor) -> list[Cut]:
     if fill := _fill_cut(unmasked):
         cuts.append(fill)
         del unmasked[next(iter(unmasked))]
-    gradient = tensor.key.phase == "backward"
+    gradient = tensor.key.phase == "backward" or tensor.key.kind in MOMENT_KINDS
     for cut in _outlier_cuts(unmasked, gradient=gradient):
         first = math.frexp(cut.size)[1] - _LOWEST
         fewest = min(int(side[first:].sum()) for side in (positive, negative))
-        cuts.append(cut._replace(cancels=gradient and fewest > 0))
+        cuts.append(cut._replace(cancels=gradient and (fewest > 0 or tensor.key.kind == "second_moment")))
     return cuts
 
 

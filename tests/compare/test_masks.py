@@ -157,3 +157,13 @@ def test_a_fill_of_any_size_that_covers_most_of_a_tensor_hides_nothing(fill, siz
 def test_a_table_of_ones_may_hold_its_zeros_as_noise():
     ours, theirs = (np.where(FUTURE, 1e-8 * noise, 1.0) for noise in (VALUES, VALUES.T))
     assert diff(ours, theirs).passed and diff([400, 1e-3, 2e-3], [400, -1e-3, -2e-3]).exit_status == 1
+
+
+@pytest.mark.parametrize(("kind", "power"), [("first_moment", 1), ("second_moment", 2)])
+def test_a_moment_may_hold_noise_where_the_gradient_cancels(kind, power):
+    """As for a key's bias, which has a gradient only in the channels that RoPE turns."""
+    turned = np.arange(32) % 16 < 7
+    ours, theirs = (np.where(turned, VALUES[0], 1e-16 * noise) ** power for noise in VALUES[1:3])
+    assert diff(ours, theirs, "float64", kind).passed
+    ours, theirs = (np.where(turned, VALUES[0], 1e-4 * small) ** power for small in VALUES[1:3])
+    assert diff(ours, theirs, "float64", kind).exit_status == 1
