@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -51,6 +51,14 @@ def own_part(tensor: Any) -> Any:
 def whole(tensor: Any) -> Any:
     """All ranks have to ask together."""
     return tensor.detach().full_tensor().cpu() if is_dtensor(tensor) else tensor
+
+
+def convert(root: torch.nn.Module, function: Callable[[Any], Any]) -> None:
+    """FSDP2 has views of the weights, and renews them only in `_apply`, which drops a DTensor's attributes."""
+    attributes = [(each, dict(vars(each))) for each in root.parameters()]
+    root._apply(function)
+    for each, own in attributes:
+        vars(each).update(own)
 
 
 class FullyShardedModel:

@@ -12,7 +12,13 @@ import torch
 
 from alignment.capture.adapter import Adapter
 from alignment.capture.frameworks.torch_lift import round_first_weights, widen
-from alignment.capture.frameworks.torch_sharding import FullyShardedModel, own_part, refuse_hidden_gradients, whole
+from alignment.capture.frameworks.torch_sharding import (
+    FullyShardedModel,
+    convert,
+    own_part,
+    refuse_hidden_gradients,
+    whole,
+)
 from alignment.capture.slices import like, local
 from alignment.capture.stack import Stack
 
@@ -43,8 +49,8 @@ class TorchStack(Stack):
     def lift(self) -> list[str]:
         if not self.is_library:
             round_first_weights(self.model)
-        if self._spread.ranks:  # FSDP2 has views of the weights, and makes new ones only after this method
-            self.root._apply(widen)
+        if self._spread.ranks:
+            convert(self.root, widen)
         return super().lift()
 
     def is_transposed(self, native: str) -> bool | None:

@@ -7,6 +7,7 @@ import re
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import paddle
 import paddleformers  # it looks for PaddleFleet at import, and must not find a stand-in
@@ -38,7 +39,9 @@ def load_model(job: Job, fleet_settings: dict[str, Any] | None = None) -> nn.Lay
         config = config_class.from_pretrained(folder)
         _spell_out(config, described)
         _configure(config, job, fleet_settings)
-        model = model_class.from_pretrained(folder, config=config, dtype="float32")
+        # Each rank reads the whole checkpoint. Together, they would pass its tensors on through their GPUs.
+        with mock.patch.multiple(paddle.distributed, get_rank=lambda *_: 0, get_world_size=lambda *_: 1):
+            model = model_class.from_pretrained(folder, config=config, dtype="float32")
     model.train()
     return model
 
