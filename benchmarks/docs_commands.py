@@ -1,4 +1,4 @@
-"""Run the manual's commands as a reader would, and check the exit status of each.
+"""Run the manual's commands as a reader would, and check the exit status and the output of each.
 
     .venv/bin/python benchmarks/docs_commands.py [PAGE.md ...] [--list] [--keep DIR]
 
@@ -6,10 +6,11 @@ Each page gets a fresh copy of the checkout, in which the lines of its `sh` bloc
 the variables carry over from one line to the next. A page says what to expect in these ways:
 
 - A line that ends in `# exits N` must exit with N, and any other with 0.
+- A `text` block is output of the page's last command before it, with lines left out. Each of its lines must be there.
 - A block that starts with `# Needs ...` is skipped, and listed with that sentence.
 - A `yaml` or `python` block that starts with `# NAME.yaml` or `# NAME.py` is saved under that name.
 
-It exits with 1 if a command gave another status.
+It exits with 1 if a command gave another status or other output.
 """
 
 from __future__ import annotations
@@ -44,10 +45,21 @@ class File(NamedTuple):
     text: str
 
 
-def steps(page: Path) -> Iterator[Command | File]:
+class Output(NamedTuple):
+    text: str
+
+    def absent_from(self, log: str) -> list[str]:
+        """Spaces do not count, because the width of a column depends on lines that the page may leave out."""
+        printed = " ".join(log.split())
+        return [line for line in self.text.splitlines() if " ".join(line.split()) not in printed]
+
+
+def steps(page: Path) -> Iterator[Command | File | Output]:
     for language, block in FENCED.findall(page.read_text(encoding="utf-8")):
         if language in ("yaml", "python") and (named := re.match(r"# (\S+\.(?:yaml|py))\n", block)):
             yield File(named[1], block)
+        elif language == "text":
+            yield Output(block)
         elif language in ("sh", "bash"):
             needs = re.match(r"# (Needs .*)", block)
             for line in re.sub(r" *\\\n *", " ", block).splitlines():
@@ -69,21 +81,27 @@ def copy_checkout(folder: Path) -> dict[str, str]:
         if (ROOT / name).is_file():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, folder / name)
+    envs = Path(os.environ.get("ALIGN_ENVS", ROOT / ".envs")).resolve()
     (folder / ".venv").symlink_to(sys.prefix)
+    (folder / ".envs").symlink_to(envs)
     return os.environ | {
         "PWD": str(folder),
         "PATH": f"{sys.prefix}/bin{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(folder),
-        "ALIGN_ENVS": str(Path(os.environ.get("ALIGN_ENVS", ROOT / ".envs")).resolve()),
+        "ALIGN_ENVS": str(envs),
     }
 
 
 def run_page(page: Path, folder: Path) -> int:
-    """Returns how many commands gave another status than the page says. Their output goes to `folder/N.log`."""
-    env, state, wrong = copy_checkout(folder / "checkout"), folder / "state", 0
+    """Returns how many statuses and outputs are not as the page says. Each command's output goes to `folder/N.log`."""
+    env, state, wrong, printed = copy_checkout(folder / "checkout"), folder / "state", 0, ""
     for number, step in enumerate(steps(page), 1):
         if isinstance(step, File):
             Path(env["PWD"], step.name).write_text(step.text, encoding="utf-8")
+        elif isinstance(step, Output):
+            if absent := step.absent_from(printed):
+                wrong += 1
+                print("  WRONG output. The command did not print:", *absent, sep="\n", flush=True)
         elif not step.skipped:
             log, started = folder / f"{number}.log", time.monotonic()
             with log.open("w") as out:
@@ -92,11 +110,12 @@ def run_page(page: Path, folder: Path) -> int:
                     shell, cwd=env["PWD"], env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=out
                 )
             env = dict(each.split("=", 1) for each in os.fsdecode(state.read_bytes()).split("\0") if each)
+            printed = log.read_text(errors="replace")
             word = "ok" if status == step.status else "WRONG"
             print(f"  {word:5} {time.monotonic() - started:4.0f} s  exit {status}  {step.line}", flush=True)
             if status != step.status:
                 wrong += 1
-                print(f"The page says {step.status}. The output ended with:\n{log.read_text(errors='replace')[-2000:]}")
+                print(f"The page says {step.status}. The output ended with:\n{printed[-2000:]}")
     return wrong
 
 
@@ -130,7 +149,7 @@ def main() -> int:
                 if not args.keep:
                     shutil.rmtree(folder)
             ran += len(runnable)
-    print(f"{ran} commands ran, {wrong} gave a wrong status, {skipped} were skipped")
+    print(f"{ran} commands ran, {wrong} statuses or outputs were wrong, {skipped} were skipped")
     return 1 if wrong else 0
 
 

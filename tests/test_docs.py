@@ -100,13 +100,16 @@ def test_every_case_key_and_python_name_is_documented():
     assert names - set(re.findall(r"`(\w+)", MANUAL)) == set()
 
 
-def test_a_page_is_run_in_one_shell_and_a_wrong_status_is_counted(tmp_path, capsys):
+def test_a_page_is_run_in_one_shell_and_a_wrong_status_or_output_is_counted(tmp_path, capsys):
     page = tmp_path / "page.md"
     page.write_text(
         "```sh\ncd examples\nexport NAME=made.yaml\n```\n"
         "```yaml\n# made.yaml\nkey: 1\n```\n"
         "```sh\ngrep key \\\n    ../examples/$NAME\nfalse    # exits 1\ntrue    # exits 2\n```\n"
+        "```sh\necho 'one   two'\n```\n```text\none two\n```\n```text\none two\nthree\n```\n"
         "```sh\n# Needs a GPU.\nfalse\n```\n"
     )
-    assert run_page(page, tmp_path) == 1
-    assert re.findall(r"^  (ok|WRONG) ", capsys.readouterr().out, re.MULTILINE) == ["ok"] * 4 + ["WRONG"]
+    assert run_page(page, tmp_path) == 2
+    printed = capsys.readouterr().out
+    assert re.findall(r"^  (ok|WRONG) ", printed, re.MULTILINE) == ["ok"] * 4 + ["WRONG", "ok", "WRONG"]
+    assert printed.endswith("did not print:\nthree\n")
