@@ -14,6 +14,7 @@ from alignment.capture.recorder import AS_IT_IS, Recorder, View
 from alignment.capture.stack import Stack
 from alignment.dump.dtypes import is_float
 from alignment.pairing.sites import BATCH_FIRST, Site
+from alignment.spec.token_map import Document, documents_by_position
 
 _IDS, _MASK = "input_ids", "attention_mask"
 
@@ -37,6 +38,15 @@ def fields_of(stack: Stack, call: Call) -> dict[str, Any]:
 def _names(stack: Stack) -> list[str]:
     parameters = inspect.signature(type(stack.root).forward.__get__(stack.root)).parameters.values()
     return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+
+
+def documents_in(recorder: Recorder, fields: dict[str, Any], *, known: bool) -> list[list[Document]] | None:
+    """Those in each row, if the rows are `known` to be packed or the positions start again within one."""
+    positions = fields.get("position_ids")
+    if positions is None or tuple(positions.shape) != tuple(next(iter(fields.values())).shape):
+        return None
+    found = documents_by_position(recorder.values(positions))
+    return found if known or any(each.real for row in found or () for each in row[1:]) else None
 
 
 def record_batch(recorder: Recorder, fields: dict[str, Any], call: Call, batches: str) -> Call:
@@ -67,7 +77,12 @@ def _record_padding(recorder: Recorder, ids: Any, batches: str) -> None:
         if f"lengths/{recorder.step}" not in stored:
             return
         known, lengths = (stored[f"{name}/{recorder.step}"] for name in (_IDS, "lengths"))
-    micro, values = recorder.micro or 0, recorder.values(ids)
-    if micro < len(known) and values.ndim == 2 and np.array_equal(values[:, : known.shape[-1]], known[micro]):
-        view = View(lambda _: np.arange(values.shape[1]) < lengths[micro][:, None])
-        recorder.observe("batch", ids, Site(_MASK, _MASK, BATCH_FIRST), view=view)
+    micro, values, tokens = recorder.micro or 0, recorder.values(ids), recorder.tokens
+    if micro >= len(known) or values.ndim != 2:
+        return
+    rows, positions = (tokens.rows, tokens.positions) if tokens else np.indices(values.shape)
+    if rows.max() + 1 != known.shape[1]:
+        return
+    real = (positions >= 0) & (positions < lengths[micro][rows])
+    if np.array_equal(values[real], known[micro][rows[real], positions[real]]):
+        recorder.observe("batch", ids, Site(_MASK, _MASK, BATCH_FIRST), view=View(lambda _: real))

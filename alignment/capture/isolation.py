@@ -27,8 +27,9 @@ def open_reference(path: Path) -> Dump:
 
 
 class Reference:
-    def __init__(self, dump: Dump, one_sided: str = "") -> None:
-        self.dump = dump
+    def __init__(self, dump: Dump, one_sided: str = "", *, traced: bool = False) -> None:
+        """A `traced` run gets zeros for padding that the dump lacks, so that both sides compute from the same numbers."""
+        self.dump, self._traced = dump, traced
         self._left_alone = set(map(tuple, read_json_object(Path(one_sided))["taps"])) if one_sided else set()
         self._experts = Experts(dump)
         self.used = False
@@ -51,6 +52,6 @@ class Reference:
         tensor = None if key[2:] in self._left_alone or self._experts.holds(*key[2:]) else self.dump.tensors.get(key)
         if tensor is None or not tensor.has_values or (is_float(tensor.dtype) and tensor.finite is False):
             return False
-        found = fill(native, layout, tensor)
+        found = fill(native, layout, tensor, clear_padding=self._traced and is_float(tensor.dtype))
         self.used |= found and key.kind != "optimizer"
         return found

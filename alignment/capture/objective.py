@@ -51,6 +51,9 @@ class Objective:
             return Microbatch()
         return self._micros.setdefault(self._recorder.micro or 0, Microbatch())
 
+    def _of_context_ranks(self, *numbers: float) -> np.ndarray:
+        return self._stack.of_context_ranks(*numbers) if self._session.merged else np.array([numbers])
+
     def cross_entropy(
         self, compute: Compute, labels: Any, ignored: int, reduction: str, *, masked_later: bool = False
     ) -> Any:
@@ -112,14 +115,17 @@ class Objective:
         """Count a microbatch's main loss. The trainer goes on with `onward`: the same, or their sum over `divisor`."""
         recorder, micro, seen = self._recorder, self._recorder.micro, self._current()
         recorder.has_token_losses = True
+        is_first = not (self._session.merged and self._stack.context.rank)  # among those that share the rows
         if not recorder.recomputing:
             seen.total += float(recorder.values(per_token).reshape(-1)[counted.reshape(-1)].sum(dtype=np.float64))
             seen.labels += int(counted.sum())
-            seen.dtype = _DTYPES.index(recorder.adapter.dtype(per_token))
+            seen.dtype = _DTYPES.index(recorder.adapter.dtype(per_token)) * is_first
         factor, sums = self._factors.get((recorder.step, micro or 0), 1.0), self._stack.backpropagates_sums
 
         def measure(grad: Any) -> Any:
-            seen.scale = scale = float(np.abs(recorder.values(grad)).max(initial=0)) / max(divisor, 1)
+            own = float(np.abs(recorder.values(grad)).max(initial=0)) / max(divisor, 1)
+            scale = float(self._of_context_ranks(own).max())  # a rank may have no token that counts
+            seen.scale = scale * is_first
             if (sums and scale != 1) or not 0 < scale < math.inf:
                 self.reweighed |= bool(self._factors) and math.isclose(factor, 1)
                 return None
@@ -141,9 +147,15 @@ class Objective:
         seen = self._current()
         seen.reported, seen.reports = float(self._recorder.values(total).item()), 1
 
-    def term(self, name: str, value: Any) -> None:
-        """A further loss of this microbatch, as the library reports it."""
+    def term(self, name: str, value: Any, *, mean_of: float | None = None) -> None:
+        """A further loss of this microbatch, as the library reports it.
+
+        Under context parallel it is this rank's part of a sum, or its `mean_of` that many tokens.
+        """
         number, dtype = float(self._recorder.values(value).item()), self._recorder.adapter.dtype(value)
+        parts, counts = self._of_context_ranks(number, mean_of or 0).T
+        if len(parts) > 1:
+            number = float(parts.sum() if mean_of is None else parts @ counts / max(counts.sum(), 1))
         self._recorder.scalar("loss", name, number, dtype, micro=self._recorder.micro)
 
     def auxiliary(self, value: Any, *, on_every_rank: bool = False) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from alignment.pairing.pairer import Pairer
 from alignment.pairing.scaling import factor_between
 from alignment.pairing.sites import Layout, Site
 from alignment.spec.capture import Selection
+from alignment.spec.token_map import TokenMap
 
 if TYPE_CHECKING:
     from alignment.capture.tracing.tracer import Tracer
@@ -41,6 +43,20 @@ class View(NamedTuple):
 
 
 AS_IT_IS = View(_same)
+
+
+def _mapped(site: Site, tokens: TokenMap) -> Site:
+    if 1 not in site.layout.sequence_axes:
+        return site
+    gradient = site.grad_layout and replace(site.grad_layout, tokens=tokens)
+    return replace(site, layout=replace(site.layout, tokens=tokens), grad_layout=gradient)
+
+
+def _in_stretches(sites: Sequence[Site], kind: str, shape: Shape) -> Sequence[Site]:
+    if not any(site.layout.tokens for site in sites):
+        return sites
+    layouts = ((site, each) for site in sites for each in site.layout_of(kind).stretches(shape))
+    return [replace(site, layout=layout, grad_layout=None) for site, layout in layouts]
 
 
 class Recorder:
@@ -65,6 +81,7 @@ class Recorder:
         self._host = adapter.arrays(None) if writer.sketch else NUMPY
         self.step = 1
         self.micro: int | None = None
+        self.tokens: TokenMap | None = None  # of the microbatch at hand, if its rows are packed or split over ranks
         self.paused = False  # taps stay on the model through evaluation, when nothing is to be recorded
         self.in_backward = False
         self.pairers: list[Pairer] = []  # each gives the names of one source: the checkpoint, then the reference
@@ -180,6 +197,8 @@ class Recorder:
             return view.show(self.values(tensor)) if view else self.values(tensor)
 
         shape = None if view else tuple(tensor.shape)
+        if self.tokens:
+            sites = [_mapped(site, self.tokens) for site in sites]
         for pairer in self.pairers if key.kind != "batch" else ():
             sites = [new for site in sites for new in pairer.sites(key._replace(name=site.name), site, read, shape)]
         return sites
@@ -197,6 +216,7 @@ class Recorder:
         sites = [site for site in sites if self.selection.wants(at.step, at.kind, site.name)]
         reduced = (self.writer.digests_only or self.writer.sketch) and at.kind != "choice"
         if reduced and not (self.reference or view):
+            sites = _in_stretches(sites, at.kind, tuple(tensor.shape))
             sites = [site for site in sites if record and not self._reduced(at._replace(name=site.name), tensor, site)]
         if not sites or not (record or self.reference):
             return tensor
@@ -204,6 +224,7 @@ class Recorder:
         if view:
             shown = view.show(decode(raw, dtype))
             raw, dtype = (shown.astype(np.int64), "int64") if at.kind == "batch" else (encode(shown, dtype), dtype)
+        sites = _in_stretches(sites, at.kind, raw.shape)
         for site in sites if record else ():
             self._write(at._replace(name=site.name), site, raw, dtype)
         pinned = self._pinned(at, sites, raw, dtype)

@@ -15,6 +15,7 @@ import numpy as np
 from alignment.capture.adapter import Adapter, Call
 from alignment.capture.stages import Stages
 from alignment.pairing.sites import Split
+from alignment.spec.token_map import WHOLE_ROWS, Document
 
 if TYPE_CHECKING:
     from alignment.capture.session import Session
@@ -38,6 +39,7 @@ class Stack(abc.ABC):
     data_rank, data_size = 0, 1  # among the ranks that see different microbatches
     tensor_rank, tensor_size = 0, 1
     sequence_parallel = False
+    context = WHOLE_ROWS  # this rank's share of the tokens
     sequence_first = False  # of its activations, unless a name map says
 
     def __init__(self, root: Any, model: Any, adapter: Adapter) -> None:
@@ -104,6 +106,18 @@ class Stack(abc.ABC):
     def rows(self, call: Call) -> tuple[int, ...]:
         """The microbatch's rows and length, for a pipeline stage that is given no token ids."""
         return ()
+
+    def documents(self, call: Call) -> list[list[Document]] | None:
+        """Those in each whole row, if the call says that the rows are packed in another way than by their positions."""
+        return None
+
+    def of_context_ranks(self, *numbers: float) -> np.ndarray:
+        """A row for each context-parallel rank. All of them have to call this."""
+        return np.array([numbers])
+
+    def looks_ahead(self) -> Mapping[str, int]:
+        """By module, how many later tokens it is given with each token, as in multi-token prediction."""
+        return {}
 
     def virtual_stage(self, chunk: int) -> int:
         """The place among all stages of the pipeline of the call that is given this `chunk_id`."""

@@ -145,9 +145,9 @@ class Taps:
             return value if main is value[_MAIN] else value | {_MAIN: main}
         return value
 
-    def layout(self, tensor: Any, *, by_heads: bool = False) -> Layout:
+    def layout(self, tensor: Any, *, by_heads: bool = False, flat: bool = False) -> Layout:
         """`by_heads` says that each tensor-parallel rank has its own heads or channels."""
-        layout = self.tokens.layout(tensor)
+        layout = self.tokens.layout(tensor, flat=flat)
         if not by_heads or self.stack.tensor_size == 1:
             return layout
         share = Split(2 if layout.sequence_axes else tensor.ndim - 1, self.stack.tensor_rank, self.stack.tensor_size)
@@ -171,7 +171,8 @@ class Taps:
             if not self.recorder.active:
                 return self.adapter.idle(tensor)
             by_heads = sharded or (tensor.ndim == 4 and not name.endswith(".k_rope"))
-            layout = self.layout(tensor, by_heads=by_heads) if self.of_library else self.tokens.as_stated(tensor)
+            by_shape = self.of_library or self.recorder.tokens
+            layout = self.layout(tensor, by_heads=by_heads) if by_shape else self.tokens.as_stated(tensor)
             return self.recorder.tap(kind, tensor, *self._sites(parts, native, layout, call, owner))
 
         return tap

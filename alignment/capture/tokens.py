@@ -34,8 +34,11 @@ class Tokens:
         swap = tensor.ndim > 2 and self._sequence_first
         return Layout(functools.partial(_swapped, 0, 1), sequence_axes=axes) if swap else Layout(sequence_axes=axes)
 
-    def layout(self, tensor: Any) -> Layout:
-        """By the tensor's shape. Under sequence parallel it may hold only this rank's stretch of each row."""
+    def layout(self, tensor: Any, *, flat: bool = False) -> Layout:
+        """By the tensor's shape. Under sequence parallel it may hold only this rank's stretch of each row.
+
+        `flat` says that a first axis with all tokens is their only one, even if the second has the size of the rows.
+        """
         shape, stack = tuple(tensor.shape), self._stack
         if len(self.rows) != 2:
             return self.as_stated(tensor)
@@ -44,11 +47,13 @@ class Tokens:
         if stack.sequence_parallel:
             stretches[length // stack.tensor_size] = stack.tensor_size
         for size, parts in stretches.items():
-            for layout in self._fitting(tensor, shape, rows, size):
+            for layout in self._fitting(tensor, shape, rows, size, flat):
                 return Layout(layout.select, (Split(1, stack.tensor_rank, parts),) * (parts > 1), sequence_axes=(1,))
         return self.as_stated(tensor)
 
-    def _fitting(self, tensor: Any, shape: Shape, rows: int, size: int) -> Iterator[Layout]:
+    def _fitting(self, tensor: Any, shape: Shape, rows: int, size: int, flat: bool) -> Iterator[Layout]:
+        if flat and shape[:1] == (rows * size,):
+            yield Layout(functools.partial(_unflattened, rows, self._sequence_first))
         if self._sequence_first and shape[:2] == (size, rows) and len(shape) > 2:
             yield Layout(functools.partial(_swapped, 0, 1))
         if len(shape) == 4 and (shape[0], shape[2]) == (rows, size):

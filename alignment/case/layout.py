@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from alignment.spec.job import Parallel, Recipe
@@ -9,13 +10,13 @@ from alignment.spec.model import ModelConfig
 
 
 def pad_multiple(parallel: Parallel) -> int:
-    """Paddle's rule, 2 x TP x CP under sequence parallel, with CP = 1. ms-swift's own is TP."""
-    return 2 * parallel.tp if parallel.sp else 1
+    """Paddle's rule, 2 x TP x CP under sequence parallel. ms-swift's own is TP x CP. CP cuts a row into 2 x CP."""
+    return 2 * parallel.cp * (parallel.tp if parallel.sp else 1) if parallel.sp or parallel.cp > 1 else 1
 
 
 def layout_problems(parallel: Parallel, model: ModelConfig, recipe: Recipe) -> Iterator[str]:
     """A check that needs a fact which the config does not give is left to the library."""
-    tp, ep, dp = parallel.tp, parallel.ep, parallel.dp
+    tp, ep, dp, cp = parallel.tp, parallel.ep, parallel.dp, parallel.cp
     by_tp = {"attention heads": model.heads, "key-value heads": model.kv_heads}
     by_tp |= {str(model.key(fact)): model.fact(fact) for fact in ("vocab", "mlp_size")}
     if model.shared_experts and model.expert_size:
@@ -31,8 +32,10 @@ def layout_problems(parallel: Parallel, model: ModelConfig, recipe: Recipe) -> I
         yield f"ep={ep} needs a model with experts"
     elif model.experts and model.experts % ep:
         yield f"experts ({model.experts}) cannot be divided over ep={ep}"
-    if tp * dp % ep:
-        yield f"ep={ep} must divide tp x dp ({tp * dp})"
+    if cp > 1 and recipe.pad_multiple and recipe.pad_multiple % (least := cp * math.lcm(2, tp if parallel.sp else 1)):
+        yield f"train.pad_multiple ({recipe.pad_multiple}) must be a multiple of {least} under cp={cp}"
+    if tp * cp * dp % ep:
+        yield f"ep={ep} must divide tp x {'cp x ' * (cp > 1)}dp ({tp * cp * dp})"
     if recipe.microbatches % dp:
         yield f"train.microbatches ({recipe.microbatches}) cannot be divided over dp={dp}"
     yield from pipeline_problems(parallel, model, recipe)

@@ -26,6 +26,7 @@ PHASE_OF_KIND: dict[str, Phase] = {
     "optimizer": "update",  # gradient norm, clip factor, learning rate
     "updated": "update",  # a parameter after the step; its master copy where there is one
 }
+IGNORED_LABEL = -100
 MOMENT_KINDS = ("first_moment", "second_moment")
 STEP_COUNT = ("step_count", "optimizer.step_count")  # its kind and name
 STATE_KINDS = (*MOMENT_KINDS, "master", "step_count")
@@ -42,6 +43,11 @@ class Key(NamedTuple):
     @property
     def phase(self) -> Phase:
         return PHASE_OF_KIND[self.kind]
+
+    @property
+    def blank(self) -> int:
+        """What stands where a packed document has ended."""
+        return -1 if self.kind == "choice" else IGNORED_LABEL if self[2:] == ("batch", "labels") else 0
 
     def __str__(self) -> str:
         micro = "" if self.micro is None else f", microbatch {self.micro}"

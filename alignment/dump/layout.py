@@ -11,7 +11,8 @@ A dump is a directory. Each rank writes its own files, and nothing is gathered.
 - `manifest.json` (rank 0) and `manifest.rankR.json`: written last and atomically, so a dump that was cut off has none.
 
 Readers refuse an unknown version and ignore unknown fields. In version 1 every record has its own bytes; the tests open
-tests/dump/data/version1. Version 3 adds the kinds of the optimizer's state, and `saved/`. A manifest has:
+tests/dump/data/version1. Version 3 adds the kinds of the optimizer's state, `saved/`, and packed rows.
+A manifest has:
 
 - `format`, `version`; `rank`, `world_size`, `stage` (of the pipeline); `run`, which is equal on all ranks of one run.
 - `records`, `index_sha256`: the length of the index and its hash.
@@ -35,11 +36,13 @@ A record has:
 - `file`, `at`: the position in `files`, and the byte offset. Records with one digest may share them. They are absent
   when only a digest or a `sketch` (see sketch/stored.py) was kept.
 - `place`: for a shard, the `whole` shape, this piece's `offset`, and which `summand` it is of how many `summands`.
+  For packed rows it also has `tokens`, the number in the whole. Each document is a row, as long as its pieces reach.
 - `sequence_axes`: the axes along which padding may differ.
 - `owner`: the module whose code produced it, where the name would mislead.
 
-The pieces of each summand must tile the whole exactly. Summands are added in float64. Pieces in the same place are
-copies, which are compared with each other.
+A rank may write several pieces of a tensor. The pieces of each summand must tile the whole exactly, or with `tokens`
+the start of each row. Summands are added in float64. Pieces in the same place are copies, which are compared with each
+other.
 """
 
 FORMAT = "align-dump"

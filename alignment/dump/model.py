@@ -114,6 +114,7 @@ class Tensor:
     owner: str | None = None  # the module whose code produced it, where its name and kind would mislead
     copies: list[tuple[Piece, Piece]] = field(default_factory=list)  # (piece in use, another rank's copy of it)
     resolution: float = 0.0  # for a number that was printed rounded: one unit in its last digit
+    lengths: Shape = ()  # of packed rows: each row's tokens, along axis 1. What follows them reads as `key.blank`
 
     @classmethod
     def of(cls, key: Key, raw: np.ndarray, dtype: str | None = None, **fields: Any) -> Tensor:
@@ -171,6 +172,11 @@ class Tensor:
     def read(self, slab: Slab | None = None) -> np.ndarray:
         """Decoded values of the whole tensor or of any box in it. `slabs` gives those that waste no reading."""
         piece = self.pieces[0]
+        if self.lengths:
+            slab = slab or tuple(slice(0, size) for size in self.shape)
+            values = self._assemble(slab)
+            values[~self.held(slab)] = self.key.blank
+            return values
         if len(self.pieces) == 1 and slab is None and piece.storage and piece.shape == self.shape:
             return decode(piece.storage.read(0, self.size), self.dtype).reshape(self.shape)  # the usual case, quickly
         slab = slab or tuple(slice(0, size) for size in self.shape)
@@ -181,11 +187,17 @@ class Tensor:
             return np.array(_RECENT.get(self.pieces, self.shape, lambda: self._assemble(whole))[slab])
         return self._assemble(slab)
 
+    def held(self, slab: Slab) -> np.ndarray:
+        """Of packed rows: by row and position in the box, whether there is a token."""
+        return np.asarray(np.arange(slab[1].start, slab[1].stop) < np.array(self.lengths)[slab[0], None])
+
     def _assemble(self, slab: Slab) -> np.ndarray:
         shape, origin = tuple(axis.stop - axis.start for axis in slab), [axis.start for axis in slab]
         summed = any(piece.summand for piece in self.pieces)
         plain = decode(np.zeros(0, DTYPES[self.dtype].storage), self.dtype).dtype
         out = np.zeros(shape, np.float64 if summed and is_float(self.dtype) else plain)
+        if self.lengths and self.key.kind == "choice":
+            out[...] = self.key.blank
         for piece in self.pieces:
             overlap = []
             for axis, start, size in zip(slab, piece.offset, piece.shape, strict=True):

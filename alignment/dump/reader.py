@@ -30,6 +30,13 @@ _VERIFY_BLOCK = 1 << 18
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class _Counts(NamedTuple):
+    """Of a whole tensor."""
+
+    summands: int = 1
+    tokens: int = 0  # if its rows are packed
+
+
 def is_dump(path: Path) -> bool:
     """Whether a dump was at least begun at `path`."""
     return path.is_dir() and any(path.glob("rank*.index.jsonl"))
@@ -55,7 +62,7 @@ def open_dump(path: Path, *, verify: bool = False) -> Dump:
     """
     first = _manifest(path, 0)
     tensors: dict[Key, Tensor] = {}
-    summands: dict[Key, int] = {}
+    counts: dict[Key, _Counts] = {}
     order: dict[Key, tuple[float, ...]] = {}
     settings: dict[str, dict[str, Any]] = {}
     parameters: dict[str, dict[str, str]] = {}
@@ -71,8 +78,8 @@ def open_dump(path: Path, *, verify: bool = False) -> Dump:
             for position, (tensor, count) in enumerate(_rank_tensors(path, manifest, verify)):
                 key, known = tensor.key, tensors.setdefault(tensor.key, tensor)
                 if known is tensor:
-                    summands[key], order[key] = count, _order(key, int(stages.get(key.name, stage)), position)
-                elif (known.shape, known.dtype, summands[key]) == (tensor.shape, tensor.dtype, count):
+                    counts[key], order[key] = count, _order(key, int(stages.get(key.name, stage)), position)
+                elif (known.shape, known.dtype, counts[key]) == (tensor.shape, tensor.dtype, count):
                     known.pieces += tensor.pieces
                 else:
                     raise AlignError(f"{path}: ranks {known.pieces[0].rank} and {rank} disagree on the form of {key}")
@@ -86,8 +93,8 @@ def open_dump(path: Path, *, verify: bool = False) -> Dump:
     if not tensors:
         raise AlignError(f"{path}: the dump holds no tensors")
     for key, tensor in tensors.items():
-        if summands[key] != 1 or not _in_one_piece(tensor):
-            assemble(tensor, summands[key], path)
+        if counts[key] != _Counts() or not _in_one_piece(tensor):
+            assemble(tensor, counts[key].summands, path, counts[key].tokens)
     ordered = {key: tensors[key] for key in sorted(order, key=order.__getitem__)}
     saved = _saved(path, first["run"], verify) if info.get("has_saved_state") else {}
     return Dump(path, ordered, "dump", info, settings, parameters=parameters, saved=saved)
@@ -197,7 +204,7 @@ def _open_file(directory: Path, item: dict[str, Any], verify: bool) -> _File:
     return _File(path, stat.st_size, {})
 
 
-def _rank_tensors(directory: Path, manifest: dict[str, Any], verify: bool) -> list[tuple[Tensor, int]]:
+def _rank_tensors(directory: Path, manifest: dict[str, Any], verify: bool) -> list[tuple[Tensor, _Counts]]:
     files = [_open_file(directory, item, verify) for item in manifest["files"]]
     index = _inside(directory, layout.index_name(manifest["rank"]))
     tensors = [_parse_record(record, files, manifest["rank"]) for record in _records(index, manifest)]
@@ -209,8 +216,8 @@ def _rank_tensors(directory: Path, manifest: dict[str, Any], verify: bool) -> li
     return tensors
 
 
-def _parse_record(record: dict[str, Any], files: list[_File], rank: int) -> tuple[Tensor, int]:
-    """A tensor of one piece, and the number of summands that the whole has."""
+def _parse_record(record: dict[str, Any], files: list[_File], rank: int) -> tuple[Tensor, _Counts]:
+    """The tensor has one piece."""
     key = Key(record["step"], record["micro"], record["kind"], record["name"])
     parse_sizes([key.step] if key.micro is None else [key.step, key.micro])
     texts = (key.name, record["native"], record["digest"], record.get("owner", ""))
@@ -218,10 +225,10 @@ def _parse_record(record: dict[str, Any], files: list[_File], rank: int) -> tupl
         raise ValueError(f"bad record for {key!r}")
     shape, element = parse_shape(record["shape"]), DTYPES[record["dtype"]].storage
     piece = Piece(shape, (0,) * len(shape), None, record["digest"], record["finite"] is True, rank)
-    tensor, summands = Tensor(key, record["dtype"], shape, [piece], record["native"], owner=record.get("owner")), 1
+    tensor, counts = Tensor(key, record["dtype"], shape, [piece], record["native"], owner=record.get("owner")), [1]
     if place := record.get("place"):
         tensor.shape, piece.offset = parse_shape(place["whole"]), parse_sizes(place["offset"])
-        piece.summand, summands = parse_sizes([place["summand"], place["summands"]])
+        piece.summand, *counts = parse_sizes([place["summand"], place["summands"], place.get("tokens", 0)])
     if axes := record.get("sequence_axes"):
         tensor.sequence_axes = tuple(axis for axis in parse_sizes(axes) if axis < len(tensor.shape))
     if "file" in record or "sketch" in record:
@@ -237,4 +244,4 @@ def _parse_record(record: dict[str, Any], files: list[_File], rank: int) -> tupl
             raise AlignError(f"{file.path}: the index places {key} outside the file")
         if file.to_rehash is not None:
             file.to_rehash.setdefault((position, tensor.dtype, shape, stored["digest"]), tensor)
-    return tensor, summands
+    return tensor, _Counts(*counts)

@@ -24,8 +24,23 @@ def _first_overlap(boxes: tuple[tuple[Shape, Shape], ...]) -> tuple[int, int] | 
     return None
 
 
-def assemble(tensor: Tensor, summands: int, where: object) -> None:
-    """Move repeated pieces to `tensor.copies`, and refuse gaps, overlaps and missing summands."""
+def _lengths(tensor: Tensor, tokens: int, where: object) -> Shape:
+    """Each packed document reaches as far as its pieces do."""
+    if len(tensor.shape) < 2 or tensor.shape[0] > len(tensor.pieces) or any(p.shape[0] != 1 for p in tensor.pieces):
+        raise AlignError(f"{where}: {tensor.key} is packed, but its rows do not each have pieces of their own")
+    lengths = [0] * tensor.shape[0]
+    for piece in tensor.pieces:
+        lengths[piece.offset[0]] = max(lengths[piece.offset[0]], piece.offset[1] + piece.shape[1])
+    if sum(lengths) != tokens:
+        raise AlignError(f"{where}: {tensor.key} has a gap: ranks wrote {sum(lengths):,} of {tokens:,} tokens")
+    return tuple(lengths)
+
+
+def assemble(tensor: Tensor, summands: int, where: object, tokens: int = 0) -> None:
+    """Move repeated pieces to `tensor.copies`, and refuse gaps, overlaps and missing summands.
+
+    `tokens` is their number in packed rows.
+    """
     kept: dict[tuple[int, Shape, Shape], Piece] = {}
     for piece in tensor.pieces:
         inside = len(piece.shape) == len(piece.offset) == len(tensor.shape) and all(
@@ -37,6 +52,8 @@ def assemble(tensor: Tensor, summands: int, where: object) -> None:
         if first is not piece:
             tensor.copies.append((first, piece))
     tensor.pieces = list(kept.values())
+    tensor.lengths = _lengths(tensor, tokens, where) if tokens else ()
+    size = tokens * math.prod(tensor.shape[2:]) if tokens else tensor.size
     by_summand: dict[int, list[Piece]] = {}
     for piece in tensor.pieces:
         by_summand.setdefault(piece.summand, []).append(piece)
@@ -47,5 +64,5 @@ def assemble(tensor: Tensor, summands: int, where: object) -> None:
             a, b = (pieces[number].rank for number in overlap)
             raise AlignError(f"{where}: the pieces of {tensor.key} from ranks {a} and {b} overlap")
         covered = sum(math.prod(piece.shape) for piece in pieces)
-        if covered != tensor.size:
-            raise AlignError(f"{where}: {tensor.key} has a gap: ranks wrote {covered:,} of {tensor.size:,} elements")
+        if covered != size:
+            raise AlignError(f"{where}: {tensor.key} has a gap: ranks wrote {covered:,} of {size:,} elements")

@@ -42,6 +42,7 @@ class Place:
     offset: Shape
     summand: int = 0
     summands: int = 1
+    tokens: int = 0  # of packed rows: how many the whole has, whose rows end where their documents do
 
 
 @dataclass(frozen=True)
@@ -200,7 +201,8 @@ class DumpWriter:
     def _write_record(self, label: Label, shape: Shape, content: Fields) -> None:
         record = {**label.key._asdict(), "native": label.native, "dtype": label.dtype, "shape": shape, **content}
         optional = {
-            "place": label.place and vars(label.place),
+            "place": label.place
+            and {name: each for name, each in vars(label.place).items() if each or name != "tokens"},
             "sequence_axes": label.sequence_axes,
             "owner": label.owner,
         }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from alignment.dump.model import Dump
 from alignment.pairing.one_sided import set_aside, set_experts_aside
+from alignment.pairing.padding import without_padding
 from alignment.pairing.renaming import rename
 from alignment.pairing.resuming import line_up
 from alignment.pairing.scaling import to_one_scale
@@ -21,4 +22,4 @@ def pair_dumps(a: Dump, b: Dump) -> tuple[Dump, Dump]:
     if not (is_of_trainer(a) and is_of_trainer(b)):
         return a, b
     a, b = line_up(a, b)
-    return set_aside(*to_one_scale(*set_experts_aside(a, rename(a, b).dump)))
+    return set_aside(*to_one_scale(*set_experts_aside(*without_padding(a, rename(a, b).dump))))

@@ -71,4 +71,5 @@ class Mover:
         axes = layout.sequence_axes or (first.sequence_axes if whole[:-1] == first.shape[:-1] else ())
         piece = Piece(whole, (0,) * len(whole), storage, finite=finite)
         copies = [pair for each in tensors for pair in each.copies]
-        return Tensor(key, dtype, whole, [piece], native, axes, first.owner, copies)
+        lengths = first.lengths if whole[:2] == first.shape[:2] else ()
+        return Tensor(key, dtype, whole, [piece], native, axes, first.owner, copies, lengths=lengths)

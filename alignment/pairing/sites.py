@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from alignment.dump.model import Shape
 from alignment.dump.writer import Place
+from alignment.spec.token_map import TokenMap
 
 
 class Split(NamedTuple):
@@ -35,10 +37,11 @@ class Layout:
     sequence_axes: Shape = ()
     box: Place | None = None  # where the piece lies, when that was found from its values; it replaces `splits`
     channels: tuple[int, int] | None = None  # the piece's offset in the last axis, and that axis's whole size
+    tokens: TokenMap | None = None  # if the trainer's rows are not the dump's. `stretches` then gives the pieces
 
     def place(self, shape: Shape) -> Place | None:
         if self.box:
-            return None if self.box.whole == shape else self.box
+            return None if self.box.whole == shape and not self.box.tokens else self.box
         whole, offset = list(shape), [0] * len(shape)
         for axis, part, parts in self.splits:
             offset[axis] += part * whole[axis]
@@ -48,6 +51,23 @@ class Layout:
         if tuple(whole) == shape and self.summands == 1:
             return None
         return Place(tuple(whole), tuple(offset), self.summand, self.summands)
+
+    def stretches(self, native: Shape) -> Iterator[Layout]:
+        """A layout for each box of the dump's tensor that a tensor of this shape has."""
+        shape = np.shape(self.select(np.broadcast_to(False, native))) if self.tokens else ()
+        place = self.place(shape) if self.tokens else None
+        place = place or Place(shape, (0,) * len(shape))
+        if not self.tokens or place.whole[:2] != self.tokens.positions.shape:
+            yield self
+            return
+        whole = (*self.tokens.whole, *place.whole[2:])
+        for held, *corner in self.tokens.stretches(place.offset[1], shape[1]):
+            box = Place(whole, (*corner, *place.offset[2:]), self.summand, self.summands, self.tokens.tokens)
+            yield replace(self, select=functools.partial(_within, self.select, held), box=box, tokens=None)
+
+
+def _within(select: Callable[[np.ndarray], np.ndarray], box: tuple[slice, ...], array: np.ndarray) -> np.ndarray:
+    return select(array)[box]
 
 
 PLAIN = Layout()

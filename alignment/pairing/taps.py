@@ -82,7 +82,7 @@ class Taps:
             return _Decision(key.name)
         shape = np.shape(site.layout.select(np.broadcast_to(False, native.shape())))
         channels = site.layout.channels
-        if replace(site.layout, channels=None).place(shape) or not math.prod(shape):
+        if site.layout.tokens or replace(site.layout, channels=None).place(shape) or not math.prod(shape):
             return _Decision(key.name)  # a rank's share lies where its stack says
         read = functools.cache(lambda: np.asarray(site.layout.select(native.read())))
         if theirs is None:

@@ -89,7 +89,8 @@ class Schedule:
     def __init__(self, model: CausalLM, microbatches: int, after_backward: Callable[[], None]) -> None:
         strategy = fleet.DistributedStrategy()
         strategy.pipeline_configs = {"accumulate_steps": microbatches, "enable_partial_send_recv": False}
-        strategy.hybrid_configs = {"pp_configs": {"delay_scale_loss": True, "clear_every_step_cache": True}}
+        shapes = {"clear_every_step_cache": True, "enable_dynamic_shape": model.packing}
+        strategy.hybrid_configs = {"pp_configs": {"delay_scale_loss": True, **shapes}}
         self._reported: list[TokenLoss] = []
         self._engine = PipelineParallel(Pipeline(model, self._reported), fleet.get_hybrid_communicate_group(), strategy)
         moment = PipelineParallelMicroStepLocations.BACKWARD_END

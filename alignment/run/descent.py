@@ -39,10 +39,11 @@ def trace_origins(
 
     def trace(traced: Sequence[Finding]) -> Traces:
         steps = [step for step in conditions.steps if step <= max(finding.step for finding in traced)]
-        requests = []
+        requests, packed = [], {bool(dump.info.get("packed")) for dump in conditions.dumps.values()}
+        padding = {"whole_rows": True} if len(packed) > 1 else {}
         for side, dump in conditions.dumps.items():
             isolated = request(side, steps=steps)
-            job, lifted = isolated.job | tracing(traced, dump), conditions.precision == "lifted"
+            job, lifted = isolated.job | tracing(traced, dump) | padding, conditions.precision == "lifted"
             requests.append(dataclasses.replace(isolated, job=job, lifted=lifted))
         return {each.side: read_trace(dump.path) for each, dump in zip(requests, runner.run(*requests), strict=True)}
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from alignment.dump.model import Dump
 from alignment.files import write_atomic
 from alignment.pairing.dumps import pair_dumps
+from alignment.pairing.padding import without_padding
 from alignment.pairing.renaming import rename
 
 
@@ -41,6 +42,7 @@ class Paired:
     def later(self, dump: Dump, *, own_names: bool) -> Dump:
         """A further run. An isolated one has taken the reference's names already."""
         dump = rename(self._reference, dump).dump if own_names else dump
+        dump = without_padding(self.free[-2], dump)[1]
         aside = {key: tensor for key, tensor in dump.tensors.items() if key[2:] in self._one_sided}
         kept = {key: tensor for key, tensor in dump.tensors.items() if key not in aside}
         return dataclasses.replace(dump, tensors=kept, unpaired=aside)

@@ -56,17 +56,21 @@ BACKENDS = {
     "megatron": Backend(
         "torch",
         _MEGATRON,
-        ("tp", "sp", "ep", "pp", "vpp", *_SHARDED),
-        features=("recompute", *_BALANCING, *_TUNING, *_RESUME),
+        ("tp", "sp", "ep", "pp", "vpp", "cp", *_SHARDED),
+        features=("recompute", "packing", *_BALANCING, *_TUNING, *_RESUME),
     ),
     "transformers": Backend(
-        "torch", _TRANSFORMERS, _SHARDED, extra_losses=False, features=("aux_loss_weight", *_TUNING, *_RESUME)
+        "torch",
+        _TRANSFORMERS,
+        _SHARDED,
+        extra_losses=False,
+        features=("aux_loss_weight", "packing", *_TUNING, *_RESUME),
     ),
     "paddle": Backend(
         "paddle",
         _PADDLE,
         ("tp", "sp", "ep", "pp", *_SHARDED),
-        features=(*_BALANCING, *_TUNING, *_RESUME),
+        features=("packing", *_BALANCING, *_TUNING, *_RESUME),
         own_code=("model", "optimizer"),
     ),
     "paddleformers": Backend(

@@ -53,6 +53,7 @@ class CaptureOptions(Selection):
     lift: bool = False
     te_off: bool = False
     pad_multiple: int | None = dataclasses.field(default=None, metadata={"gt": 0})
+    packed: bool = False  # the rows are known to be packed, even where one has a single document
     names: tuple[str, ...] = ()  # files, or the names of bundled maps
     checkpoint: str = ""  # a folder of weights, against which parameters are placed
     batches: str = ""  # a case's .npz, which says where padding begins when the model is not told

@@ -11,10 +11,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from alignment.dump.keys import IGNORED_LABEL as IGNORED_LABEL
 from alignment.files import read_json_object
 from alignment.spec.capture import CaptureOptions, with_tuples
-
-IGNORED_LABEL = -100
 
 
 def _key(default: Any, **limits: float) -> Any:
@@ -119,6 +118,11 @@ class Batch(NamedTuple):
     position_ids: np.ndarray
     attention_mask: np.ndarray  # 1 on real tokens. Attention is causal alone, which already hides padding from them.
 
+    def packed(self, multiple: int) -> Batch:
+        """As one row. Each document is padded to a multiple, and its positions start from 0."""
+        kept = self.position_ids < -(-self.attention_mask.sum(1, keepdims=True) // multiple) * multiple
+        return Batch(*(array[kept][None] for array in self))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job(CaptureOptions):
@@ -138,13 +142,21 @@ class Job(CaptureOptions):
     options: dict[str, Any] = field(default_factory=dict)  # the stack's own arguments, passed through
     optimizer: str = "reference"  # on Paddle
     patch: str | None = None
+    whole_rows: bool = False  # packed documents keep all their padding, and so have the numbers of a padded run
     draw_to: str = ""  # a recipe's side trains nothing, and writes the batches that its own data gives to this file
 
     def config(self) -> dict[str, Any]:
         return read_json_object(Path(self.checkpoint, "config.json"))
 
     def step_batches(self, step: int, pad_multiple: int) -> list[Batch]:
-        """All microbatches of a step, at one length. Data-parallel rank `r` of `n` takes `[r::n]`."""
+        """All microbatches of a step. Data-parallel rank `r` of `n` takes `[r::n]`."""
+        batches = self.padded_batches(step, pad_multiple)
+        if not self.recipe.packing:
+            return batches
+        return [each.packed(each.labels.shape[1] if self.whole_rows else pad_multiple) for each in batches]
+
+    def padded_batches(self, step: int, pad_multiple: int) -> list[Batch]:
+        """With a row for each sample, all at one length."""
         with np.load(self.batches) as stored:
             ids, labels, lengths = (stored[f"{name}/{step}"] for name in ("input_ids", "labels", "lengths"))
         padding = ((0, 0), (0, 0), (0, -ids.shape[-1] % pad_multiple))

@@ -140,6 +140,12 @@ class ModelConfig:
         return "computed from the config" if name.endswith("rotary_emb.inv_freq") else None
 
 
+def tokens_ahead(layers: int, mtp_layers: int) -> dict[str, int]:
+    """By module. An MTP layer is given the next token, and each further one a token more."""
+    depths = range(mtp_layers)
+    return {name: n + 1 for n in depths for name in (f"model.layers.{layers + n}", mtp_loss_name(n))}
+
+
 def mtp_loss_name(depth: int) -> str:
     """The name of the loss of MTP layer `depth`, counted from 0."""
     return "mtp_loss" if depth == 0 else f"mtp_loss_{depth + 1}"

@@ -122,7 +122,8 @@ def _loss(session: Session, names: list[str], original: Callable[..., Any], labe
 
 def _log_mtp_loss(original: Callable[..., None], loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
     if session := current.training():
-        session.objective.term(mtp_loss_name(session.call_number("loss", "mtp")), loss)
+        tokens = float(kwargs["total"] if "total" in kwargs else args[1])
+        session.objective.term(mtp_loss_name(session.call_number("loss", "mtp")), loss, mean_of=tokens)
     original(loss, *args, **kwargs)
 
 
@@ -168,5 +169,6 @@ def _attend(original: Callable[..., Any], *, topk_indices: torch.Tensor, **kwarg
 def _log_indexer_loss(original: Callable[..., None], loss: torch.Tensor, **kwargs: Any) -> None:
     """It is computed only when gradients are: under activation recompute, in the second pass alone."""
     if found := _attention():
-        found[0].session.objective.term(f"{found[1].name}.indexer.loss", loss)
+        mean_of = None if found[0].stack.config.calculate_per_token_loss else 1  # the ranks have equally many queries
+        found[0].session.objective.term(f"{found[1].name}.indexer.loss", loss, mean_of=mean_of)
     original(loss, **kwargs)

@@ -95,20 +95,24 @@ def _observe_choice(taps: Taps, scores: Any, indices: Any, site: Site) -> Any:
     return taps.recorder.observe("choice", indices, site, view=View(lambda values: values, ranked))
 
 
-def _queries(taps: Taps, tensor: Any) -> tuple[Layout, np.ndarray]:
-    """The layout of `[batch, query, ...]`, and the position of each of this rank's queries."""
-    held, stack = tensor.shape[1], taps.stack
+def _queries(taps: Taps, tensor: Any) -> tuple[Layout, np.ndarray, np.ndarray]:
+    """The layout of `[batch, query, ...]`, each query's position in its document, and that document's first key."""
+    held, stack, tokens, layout, first = tensor.shape[1], taps.stack, taps.recorder.tokens, BATCH_FIRST, 0
     if stack.sequence_parallel and (len(tensor), held * stack.tensor_size) == taps.tokens.rows:
-        stretch = Split(1, stack.tensor_rank, stack.tensor_size)
-        return Layout(splits=(stretch,), sequence_axes=(1,)), held * stack.tensor_rank + np.arange(held)[:, None]
-    return BATCH_FIRST, np.arange(held)[:, None]
+        layout = Layout(splits=(Split(1, stack.tensor_rank, stack.tensor_size),), sequence_axes=(1,))
+        first = held * stack.tensor_rank
+    if tokens and len(tensor) == len(tokens.starts) and first + held <= tokens.starts.shape[1]:
+        return layout, tokens.positions[:, first : first + held, None], tokens.starts[:, first : first + held, None]
+    return layout, first + np.arange(held)[:, None], np.zeros((), np.int64)
 
 
 def observe_position_scores(taps: Taps, scores: Any, name: str, native: str) -> None:
     """Stacks hide the positions that a query may not see in different ways. The dump has 0 there."""
-    layout, queries = _queries(taps, scores)
+    (layout, queries, starts), tokens = _queries(taps, scores), taps.recorder.tokens
 
     def visible(values: np.ndarray) -> np.ndarray:
+        if tokens and starts.ndim:  # the keys of the query's own document
+            values = np.take_along_axis(values, (starts + np.arange(tokens.whole[1])).clip(0, values.shape[-1] - 1), -1)
         return np.where(np.isneginf(values) | (np.arange(values.shape[-1]) > queries), 0, values)
 
     site = Site(name, native, dataclasses.replace(layout, sequence_axes=(1, 2)))
@@ -116,12 +120,15 @@ def observe_position_scores(taps: Taps, scores: Any, name: str, native: str) -> 
 
 
 def observe_positions(taps: Taps, indices: Any, name: str, native: str) -> Any:
-    """An early query cannot fill its slots. The dump has -1 there, where a stack may have later positions."""
-    layout, queries = _queries(taps, indices)
+    """An early query cannot fill its slots. The dump has -1 there, where a stack may have positions that it hides."""
+    layout, queries, starts = _queries(taps, indices)
+
+    def show(values: np.ndarray) -> np.ndarray:
+        return np.where((values < starts) | (values - starts > queries), -1, values - starts)
 
     def back(choice: np.ndarray) -> np.ndarray:
-        filler = -1 if (taps.recorder.values(indices) < 0).any() else taps.tokens.rows[1] - 1
-        return np.where(choice < 0, filler, choice)
+        own = taps.recorder.values(indices)
+        filler = -1 if (own < 0).any() else taps.tokens.rows[1] * taps.stack.context.ranks - 1
+        return np.where(queries < 0, own, np.where(choice < 0, filler, choice + starts))
 
-    view = View(lambda values: np.where(values > queries, -1, values), back)
-    return taps.recorder.observe("choice", indices, Site(name, native, layout), view=view)
+    return taps.recorder.observe("choice", indices, Site(name, native, layout), view=View(show, back))

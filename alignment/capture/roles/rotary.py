@@ -82,7 +82,8 @@ def _site(taps: Taps, scope: Scope, turn: int, tensor: Any) -> Site | None:
         return None
     # All heads of latent attention share one key, so each rank has only its own heads' part of that key's gradient.
     shared = turn == 1 and _is_latent(taps, scope)
-    layout, stack = taps.layout(tensor, by_heads=not (shared or is_indexer)), taps.stack
+    flat = bool(taps.recorder.tokens) and tensor.ndim == 3  # packed rows come as `[tokens, heads, width]`
+    layout, stack = taps.layout(tensor, by_heads=not (shared or is_indexer), flat=flat), taps.stack
     parts = Layout(layout.select, (), stack.tensor_rank, stack.tensor_size, layout.sequence_axes)
     gradient = parts if shared and not layout.splits else None
     return Site(f"{scope.name}.{'qk'[turn]}_rope", scope.native, layout, gradient, owner=scope.name)

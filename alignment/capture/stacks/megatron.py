@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
@@ -18,7 +19,9 @@ from alignment.capture.slices import like
 from alignment.capture.stages import Stages
 from alignment.capture.taps import Taps
 from alignment.pairing.sites import Split
-from alignment.spec.model import mtp_loss_name
+from alignment.patches.megatron.local_attention import document_sizes
+from alignment.spec.model import mtp_loss_name, tokens_ahead
+from alignment.spec.token_map import Document, Share, documents_of
 
 if TYPE_CHECKING:
     from alignment.capture.session import Session
@@ -43,6 +46,8 @@ class MegatronStack(TorchStack):
         self.data_size = parallel_state.get_data_parallel_world_size()
         self.tensor_rank = parallel_state.get_tensor_model_parallel_rank()
         self.tensor_size, self.sequence_parallel = config.tensor_model_parallel_size, config.sequence_parallel
+        contiguous = getattr(config, "cp_partition_mode", None) == "contiguous"
+        self.context = Share(parallel_state.get_context_parallel_rank(), config.context_parallel_size, contiguous)
         self.backpropagates_sums = config.calculate_per_token_loss and not config.fp16
         self.mtp_layers = getattr(config, "mtp_unroll_steps", None) or getattr(config, "mtp_num_layers", None) or 0
         self._shards = Shards()
@@ -53,10 +58,11 @@ class MegatronStack(TorchStack):
 
     @property
     def merges(self) -> bool:
-        """With whole sequences and whole experts."""
+        """With whole experts, and unless the model itself decides how to split its rows over ranks."""
         config = self.config
         sliced = config.num_moe_experts and config.expert_tensor_parallel_size > 1
-        return config.context_parallel_size == 1 and not sliced
+        own_split = any(getattr(config, name, False) for name in ("is_multimodal", "hybrid_context_parallel"))
+        return not sliced and not (own_split and self.context.ranks > 1)
 
     def attach(self, session: Session, taps: Taps) -> None:
         megatron_hooks.follow(session, taps, [*map(mtp_loss_name, range(self.mtp_layers)), "loss"])
@@ -126,6 +132,28 @@ class MegatronStack(TorchStack):
         parts = self.tensor_size if self.sequence_parallel else 1
         return () if received is None else (received.shape[1], received.shape[0] * parts)
 
+    def documents(self, call: Call) -> list[list[Document]] | None:
+        """ms-swift adds their real lengths, and Megatron's own trainers have them in `cu_seqlens_q`."""
+        packed = call[1].get("packed_seq_params")
+        if getattr(packed, "qkv_format", None) != "thd":
+            return None
+        if getattr(packed, "cp_partition_mode", None) == "contiguous":
+            self.context = self.context._replace(contiguous=True)
+        real = getattr(packed, "seq_lens", None)
+        if real is None and packed.cu_seqlens_q_padded is not None:
+            real = packed.cu_seqlens_q.diff()
+        return [documents_of(document_sizes(packed), None if real is None else list(map(int, real)))]
+
+    def of_context_ranks(self, *numbers: float) -> np.ndarray:
+        if self.context.ranks == 1:
+            return super().of_context_ranks(*numbers)
+        found = [()] * self.context.ranks
+        torch.distributed.all_gather_object(found, numbers, group=parallel_state.get_context_parallel_group())
+        return np.array(found)
+
+    def looks_ahead(self) -> dict[str, int]:
+        return tokens_ahead(self.config.num_layers, self.mtp_layers)
+
     def find_shards(self, optimizer: Any) -> int:
         self._shards = Shards(optimizer)
         return self._shards.ranks
@@ -166,6 +194,8 @@ class MegatronStack(TorchStack):
         sizes = {"tp": self.tensor_size, "sp": config.sequence_parallel, "ep": config.expert_model_parallel_size}
         if vpp := config.virtual_pipeline_model_parallel_size:
             sizes["vpp"] = vpp
+        if self.context.ranks > 1:
+            sizes["cp"] = self.context.ranks
         return facts | {"parallel": sizes | {"pp": self.stage_count, "dp": self.data_size}}
 
 

@@ -16,7 +16,7 @@ from alignment.reference.model.balance import AuxiliaryLoss
 from alignment.reference.model.losses import LanguageLoss, Losses, TokenLoss, Unfinished
 from alignment.reference.pipeline import Pipeline
 from alignment.spec.job import IGNORED_LABEL
-from alignment.spec.model import mtp_loss_name
+from alignment.spec.model import mtp_loss_name, tokens_ahead
 
 if TYPE_CHECKING:
     from alignment.capture.session import Session
@@ -48,6 +48,9 @@ class ReferenceStack(FleetNamed):
             return [(f"{each}.embed_tokens", None) for each in ["model"] * (self.stage == 0) + layers]
         heads = [(f"{layer}.shared_head.head", mtp_loss_name(depth)) for depth, layer in enumerate(layers)]
         return [*super().calls(name), *heads * (name == "lm_head")]
+
+    def looks_ahead(self) -> dict[str, int]:
+        return tokens_ahead(self.model.model.depth, self.model.mtp_depth)
 
     def attach(self, session: Session, taps: Taps) -> None:
         follow_rotation(attention, "rotate_leading")

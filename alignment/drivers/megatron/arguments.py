@@ -25,15 +25,13 @@ _DEFAULTS = {
     "gradient_accumulation_fusion": False,
     "moe_aux_loss_coeff": 0.0,
 }
-# What the taps rely on: rows that are not packed, gradients in `main_grad`, whole experts, and all of a sequence.
+# What the taps rely on: gradients in `main_grad`, and whole experts.
 _REQUIRED = {
     "tuner_type": "full",
     "check_model": False,
-    "padding_free": False,
     "use_megatron_fsdp": False,
     "calculate_per_token_loss": True,
     "expert_tensor_parallel_size": 1,
-    "context_parallel_size": 1,
     "moe_shared_expert_overlap": False,
     "fp16": False,
 }
@@ -96,6 +94,9 @@ def _from_case(job: Job, model: Checkpoint) -> dict[str, Any]:
         "expert_model_parallel_size": parallel.ep,
         "pipeline_model_parallel_size": parallel.pp,
         **({"virtual_pipeline_model_parallel_size": parallel.vpp} if parallel.vpp > 1 else {}),  # or left to `options`
+        "context_parallel_size": parallel.cp,
+        **({"cp_comm_type": "all_gather"} if parallel.cp > 1 else {}),  # the only kind without Transformer Engine
+        "padding_free": recipe.packing,
         "use_distributed_optimizer": parallel.sharded_optimizer,
         "global_batch_size": recipe.microbatches * recipe.micro_batch_size,
         "train_iters": recipe.steps,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from alignment.drivers.megatron.checkpoints import resuming
 from alignment.drivers.megatron.trace import Trace
 from alignment.drivers.megatron.weights import load_weights
 from alignment.drivers.progress import Ready, steps
-from alignment.patches.megatron import accuracy, no_te, token_count
+from alignment.patches.megatron import accuracy, local_attention, no_te, token_count
 from alignment.spec.job import IGNORED_LABEL, Batch, Job
 from alignment.spec.model import ModelConfig
 
@@ -33,6 +34,8 @@ from alignment.spec.model import ModelConfig
 def run(job: Job, ready: Ready) -> None:
     if job.recipe.pad_multiple:
         accuracy.padding(job.recipe.pad_multiple)
+    if job.recipe.packing:
+        local_attention.padding_free_kept()
     model = ModelConfig(job.config())
     with done_by("ms-swift", f"set up Megatron for {model.model_type}"):
         args = swift_arguments(job, model)
@@ -72,9 +75,11 @@ class _Trainer:
 
     def train(self) -> None:
         trace = Trace(Path(self.job.out).parent, self.args.rank) if self.job.parallel.pp > 1 else None
+        chunks = 2 * self.job.parallel.cp if self.job.parallel.cp > 1 else 1  # of each row
+        multiple = math.lcm(swift_utils.get_padding_to(self.args) or 1, chunks)
         for step in steps(self.job):
             with trace.step(step) if trace else contextlib.nullcontext():
-                self._step(self.job.step_batches(step, swift_utils.get_padding_to(self.args) or 1))
+                self._step(self.job.step_batches(step, multiple))
 
     def _step(self, everyone: list[Batch]) -> None:
         self.labels = sum(int((batch.labels != IGNORED_LABEL).sum()) for batch in everyone)
@@ -96,12 +101,18 @@ class _Trainer:
 
     def _forward(self, batches: Iterator[Batch], model: torch.nn.Module) -> tuple[torch.Tensor, Callable[..., Any]]:
         device = torch.cuda.current_device()
+        batch: dict[str, Any]
         batch = {name: torch.from_numpy(array).to(device) for name, array in next(batches)._asdict().items()}
         rows, length = batch["input_ids"].shape
         self.padding.real = batch["attention_mask"]
-        # Causal only. Each microbatch needs a tensor of its own: DSA keeps its shared choices on it.
-        future = torch.ones(length, length, dtype=torch.bool, device=device).triu(1)
-        batch["attention_mask"] = future.expand(rows, 1, length, length)
+        if self.job.recipe.packing:
+            packed = swift_utils.get_packed_seq_params(self.args, batch["position_ids"])
+            batch |= {"attention_mask": None, "packed_seq_params": packed}
+        else:  # causal only. Each microbatch needs a tensor of its own: DSA keeps its shared choices on it
+            future = torch.ones(length, length, dtype=torch.bool, device=device).triu(1)
+            batch["attention_mask"] = future.expand(rows, 1, length, length)
+        if self.job.parallel.cp > 1:
+            batch = swift_utils.get_batch_on_this_cp_rank(self.args, batch)
         return model(**batch), functools.partial(self._loss, batch["labels"])
 
     def _loss(self, labels: torch.Tensor, per_token: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

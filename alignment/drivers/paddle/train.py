@@ -23,7 +23,7 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
         raise AlignError(f"sides.{job.side}.options: the paddle backend takes none; found {', '.join(job.options)}")
     facts = runtime.prepare(job)
     mesh = distributed.join(job.parallel, job.device)
-    terms = ("mtp_loss_weight", "indexer_loss_weight", "aux_loss_weight", "router_bias_update_rate")
+    terms = ("mtp_loss_weight", "indexer_loss_weight", "aux_loss_weight", "router_bias_update_rate", "packing")
     config = Config(Architecture(job.config()), mesh, **{name: getattr(job.recipe, name) for name in terms})
     model = _build(config, job)
     load_weights(model, config, Path(job.checkpoint))

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from alignment.errors import AlignError
+from alignment.patches.megatron import local_attention
 from alignment.patches.registry import patch, wrap
 
 _PACKAGES = ("transformer_engine", "transformer_engine_torch", "apex", "amp_C", "fused_weight_gradient_mlp_cuda")
@@ -48,6 +49,7 @@ def install() -> None:
     replicated_linear()
     torch_norm()
     latent_attention_width()
+    local_attention.by_document()
     hadamard()
     standalone_norm_names()
     sequential_expert_names()

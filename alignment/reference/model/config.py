@@ -63,6 +63,7 @@ class Config:
     indexer_loss_weight: float = 0.0
     aux_loss_weight: float = 0.0
     router_bias_update_rate: float = 0.0
+    packing: bool = False
 
     def __post_init__(self) -> None:
         self.settings = _settings(self.architecture)

@@ -17,9 +17,13 @@ class Context:
     received: paddle.Tensor | None = None  # the hidden states that an earlier pipeline stage has sent
 
     @classmethod
-    def of(cls, positions: paddle.Tensor, real: paddle.Tensor | None = None) -> Context:
+    def of(cls, positions: paddle.Tensor, real: paddle.Tensor | None = None, *, packed: bool = False) -> Context:
+        """In a `packed` row, each document's positions start from 0."""
         order = paddle.arange(positions.shape[1]).unsqueeze(0)
-        return cls(positions, order.unsqueeze(2) >= order.unsqueeze(1), real)
+        causal = order.unsqueeze(2) >= order.unsqueeze(1)
+        if packed:
+            causal = causal & ((order - positions).unsqueeze(2) <= order.unsqueeze(1))
+        return cls(positions, causal, real)
 
     def trained_losses(self) -> list[paddle.Tensor]:
         """A loss that reaches only frozen parameters is no part of what is backpropagated."""

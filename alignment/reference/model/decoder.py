@@ -23,8 +23,12 @@ def _hidden_norm(config: Config) -> nn.Layer:
     return summed_over(config.mesh.sp, RMSNorm(config.hidden, config["rms_norm_eps"]))
 
 
-def _advance(x: paddle.Tensor) -> paddle.Tensor:
-    """`[batch, sequence]` one token on. Like Megatron, it puts 0 in the last slot."""
+def _advance(x: paddle.Tensor, packed: paddle.Tensor | None = None) -> paddle.Tensor:
+    """`[batch, sequence]` one token on. Like Megatron, it puts 0 in the last slot of each document.
+
+    `packed` has the positions of a packed row.
+    """
+    x = x if packed is None else x * (packed > 0).astype(x.dtype)
     return paddle.concat([x[:, 1:], paddle.zeros_like(x[:, :1])], 1)
 
 
@@ -88,7 +92,7 @@ class CausalLM(nn.Layer):
             num_attention_heads=model.heads, num_key_value_heads=model.kv_heads, head_dim=model.head_dim
         )
         self.mtp_depth, self.mtp_loss_weight = config.architecture.mtp_layers, config.mtp_loss_weight
-        self.mesh, self.model = config.mesh, Decoder(config)
+        self.mesh, self.model, self.packing = config.mesh, Decoder(config), config.packing
         for name in ("loss", *map(mtp_loss_name, range(self.mtp_depth))):
             self.add_sublayer(name, LanguageLoss(CrossEntropy(config.mesh.tp)))
 
@@ -102,17 +106,18 @@ class CausalLM(nn.Layer):
         received: paddle.Tensor | None = None,
     ) -> Losses | Unfinished:
         """Attention is causal only. The mask is for routers that count their tokens."""
-        model, context = self.model, Context.of(position_ids, attention_mask)
+        model, context = self.model, Context.of(position_ids, attention_mask, packed=self.packing)
         mask = (labels != IGNORED_LABEL).astype("int64")
         context.received = received
         x = model(input_ids, context)
         if model.lm_head is None:
             return Unfinished(sum(context.trained_losses()), x)
         main = self.loss(model.lm_head(x), labels, mask)
-        objective = main.total
+        objective, packed = main.total, position_ids if self.packing else None
         for depth in range(self.mtp_depth):
-            input_ids, labels, mask = _advance(input_ids), _advance(labels), _advance(mask)
-            context = dataclasses.replace(context, positions=context.positions.roll(-1, axis=1))
+            input_ids, labels, mask = (_advance(each, packed) for each in (input_ids, labels, mask))
+            positions = _advance(context.positions, packed) if self.packing else context.positions.roll(-1, axis=1)
+            context = dataclasses.replace(context, positions=positions)
             x = model.layers[model.depth + depth](x, model.embedding(input_ids), context)
             mtp = getattr(self, mtp_loss_name(depth))(model.lm_head(x), labels, mask)
             objective = objective + mtp.total * self.mtp_scale(main.labels, mtp.labels)
