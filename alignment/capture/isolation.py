@@ -28,7 +28,7 @@ def open_reference(path: Path) -> Dump:
 
 class Reference:
     def __init__(self, dump: Dump, one_sided: str = "", *, traced: bool = False) -> None:
-        """A `traced` run gets zeros for padding that the dump lacks, so that both sides compute from the same numbers."""
+        """A `traced` run gets zeros for padding that the dump lacks, so that both sides have the same numbers."""
         self.dump, self._traced = dump, traced
         self._left_alone = set(map(tuple, read_json_object(Path(one_sided))["taps"])) if one_sided else set()
         self._experts = Experts(dump)

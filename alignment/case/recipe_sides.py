@@ -135,7 +135,7 @@ def _side(case: Case, side: Side, recipe: Recipe, microbatches: int) -> Side:
     if recipe.stack == "swift":
         layout = Layout.of(recipe)
         vpp = max(recipe.get("virtual_pipeline_model_parallel_size", int) or 1, 1) if layout.pp > 1 else 1
-        parallel = Parallel(tp=layout.tp, sp=layout.sp, ep=layout.ep, pp=layout.pp, vpp=vpp)
+        parallel = Parallel(tp=layout.tp, sp=layout.sp, ep=layout.ep, pp=layout.pp, vpp=vpp, cp=layout.cp)
         if parallel.world_size <= _MOST_RANKS and not microbatches % parallel.dp:
             update["parallel"] = parallel
     return side.model_copy(update=update)

@@ -25,7 +25,7 @@ from alignment.spec.drawn import Drawn
 # Keys whose change leaves a part of the user's real run untested.
 _GAPS = {
     "model class": "{side} ran {now}, so {was} and PaddleFleet were not tested",
-    "packing": "{side}'s packing was turned off",
+    "packing": "{side}'s packing was turned off, so its choice of the samples that share a row was not tested",
     "fp8": "{side}'s fp8 was turned off",
     "fp8_format": "{side}'s fp8 was turned off",
 }

@@ -79,7 +79,7 @@ BACKENDS = {
         _SHARDED,
         precisions=("lifted", "float32"),
         extra_losses=False,
-        features=("aux_loss_weight", *_TUNING, *_RESUME),
+        features=("aux_loss_weight", "packing", *_TUNING, *_RESUME),
         own_code=("optimizer",),
     ),
     "paddlefleet": Backend(
@@ -94,7 +94,7 @@ BACKENDS = {
     "swift_sft": Backend(
         "torch",
         _SWIFT_SFT,
-        ("tp", "sp", "ep", "pp", "vpp", "dp"),
+        ("tp", "sp", "ep", "pp", "vpp", "cp", "dp"),
         features=_RESUME,
         workflow="megatron sft",
         like="megatron",

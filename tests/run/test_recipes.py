@@ -54,7 +54,8 @@ def test_ordinary_bf16_recipes_give_their_real_differences_and_no_other(cli, exa
     sides = done.json["sides"]
     assert (done.json["precision"], sides["paddle"]["info"]["emulated"]) == ("bfloat16", True)
     changed = {(side, each["key"]) for side in sides for each in sides[side]["changes"]}
-    assert {("torch", "padding_free"), ("torch", "cross_entropy_loss_fusion"), ("paddle", "device")} <= changed
+    assert {("torch", "cross_entropy_loss_fusion"), ("paddle", "device")} <= changed
+    assert sides["torch"]["info"]["packed"]  # ms-swift's default
     assert not changed & {("torch", "train_iters"), ("paddle", "max_steps")}
     assert files_of_the_user() == before
 

@@ -23,7 +23,7 @@ from alignment.capture.roles.choices import observe_position_scores, observe_pos
 from alignment.capture.session import Session
 from alignment.capture.taps import Scope, Taps
 from alignment.pairing.sites import BATCH_FIRST, Site
-from alignment.patches.registry import patch, wrap
+from alignment.patches.registry import applied, patch, wrap
 from alignment.spec.job import IGNORED_LABEL
 from alignment.spec.model import mtp_loss_name
 
@@ -37,6 +37,10 @@ def follow(session: Session, taps: Taps, losses: list[str]) -> None:
     wrap(taps.stack.model, "compute_language_model_loss")(functools.partial(_loss, session, losses))
     if getattr(taps.stack.config, "dsa_indexer_loss_coeff", 0) and (epsilon := _indexer_loss_epsilon()):
         session.note(f"this Megatron's indexer loss adds {epsilon:.0e} to each probability before taking its logarithm")
+    if "local_attention.turned_off_by_swift" in applied():
+        session.note(
+            "ms-swift turned padding_free off, so no row was packed; it keeps it with attention_backend: flash"
+        )
     for native, module in taps.modules.items():
         if taps.names.logical(native).endswith(".indexer") and hasattr(module, "forward_before_topk"):
             wrap(module, "forward_before_topk")(functools.partial(_index, taps, native, module))

@@ -23,7 +23,16 @@ from alignment.capture.imports import after_import, before_import
 from alignment.capture.session import Session
 from alignment.capture.stack import Stack
 from alignment.capture.stacks import stack_for
-from alignment.patches.megatron import accuracy, dtype_checks, float32, local_lora, no_te, optimizer_types, stack
+from alignment.patches.megatron import (
+    accuracy,
+    dtype_checks,
+    float32,
+    local_attention,
+    local_lora,
+    no_te,
+    optimizer_types,
+    stack,
+)
 from alignment.patches.registry import patch, wrap
 from alignment.spec.capture import CaptureOptions
 
@@ -42,6 +51,7 @@ def search(options: CaptureOptions) -> None:
             before_import(["megatron", "mcore_bridge"], functools.partial(_prepare_megatron, options))
         after_import(float32.TRAINER, float32.fit_trainer)
         after_import(float32.TRAINER, local_lora.when_asked_for)
+    after_import("swift.megatron.model", local_attention.watch_padding_free)
     if options.pad_multiple:
         after_import("swift.megatron.utils", functools.partial(accuracy.padding, options.pad_multiple))
     if options.lift:

@@ -134,7 +134,7 @@ class MegatronStack(TorchStack):
 
     def documents(self, call: Call) -> list[list[Document]] | None:
         """ms-swift adds their real lengths, and Megatron's own trainers have them in `cu_seqlens_q`."""
-        packed = call[1].get("packed_seq_params")
+        packed: Any = call[1].get("packed_seq_params")
         if getattr(packed, "qkv_format", None) != "thd":
             return None
         if getattr(packed, "cp_partition_mode", None) == "contiguous":

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import paddle
 import paddleformers  # it looks for PaddleFleet at import, and must not find a stand-in
 from paddle import nn
@@ -94,11 +95,18 @@ def _configure(config: Any, job: Job, fleet_settings: dict[str, Any] | None) -> 
         setattr(config, name, value)
 
 
+def _document_ends(positions: paddle.Tensor) -> paddle.Tensor:
+    """The library's mask for one packed row: for each key, the first query that no longer sees it."""
+    starts = positions.numpy()[0] == 0
+    ends = np.append(np.flatnonzero(starts)[1:], len(starts))
+    return paddle.to_tensor(ends[starts.cumsum() - 1].reshape(1, 1, -1, 1), "int32")
+
+
 class Objective:
     """The library's own cross-entropy, summed over the labels. Its criterion would take a microbatch's mean."""
 
-    def __init__(self, model: nn.Layer, aux_loss_weight: float) -> None:
-        self.model, self.aux_loss = model, AuxiliaryLoss(model, aux_loss_weight)
+    def __init__(self, model: nn.Layer, aux_loss_weight: float, *, packed: bool = False) -> None:
+        self.model, self.aux_loss, self.packed = model, AuxiliaryLoss(model, aux_loss_weight), packed
 
     def __call__(
         self,
@@ -109,7 +117,10 @@ class Objective:
     ) -> Losses:
         self.aux_loss.real = attention_mask
         with done_by(LIBRARY, f"run {self.model.config.model_type}"):
-            result = self.model(input_ids=input_ids, position_ids=position_ids, use_cache=False, return_dict=True)
+            batch = {"input_ids": input_ids, "position_ids": position_ids}
+            if self.packed:
+                batch["attn_mask_startend_row_indices"] = _document_ends(position_ids)
+            result = self.model(**batch, use_cache=False, return_dict=True)
         logits = result[0] if isinstance(result, tuple) else result.logits
         per_token = self.model.criterion.loss_func(logits.astype("float32"), labels.unsqueeze(-1)).squeeze(-1)
         counted = labels != IGNORED_LABEL

@@ -18,7 +18,7 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
     mesh = distributed.join(job.parallel, job.device)
     model = load_model(job)
     ready(model)
-    loop.run(job, mesh, model, forward=Objective(model, job.recipe.aux_loss_weight))
+    loop.run(job, mesh, model, forward=Objective(model, job.recipe.aux_loss_weight, packed=job.recipe.packing))
     if mesh.world.size > 1:  # the first rank has the store
         paddle.distributed.barrier()
     return facts

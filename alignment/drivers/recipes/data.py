@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def draw(job: Job, rows: Iterable[Row], all_steps: int, rate_after: Callable[[in
     raise Enough
 
 
-def shared(job: Job, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
+def shared(job: Job, rank: int = 0, ranks: int = 1, multiple: int = 1) -> Iterator[Batch]:
     """This data-parallel rank's microbatches. They are padded already, so that no collator pads them."""
     for step in steps(job):
-        yield from job.step_batches(step, job.recipe.pad_multiple or 1)[rank::ranks]
+        yield from job.padded_batches(step, math.lcm(job.recipe.pad_multiple or 1, multiple))[rank::ranks]

@@ -9,6 +9,7 @@ from alignment.drivers.recipes.copy import CPU, LAYOUT, LIFT, PRECISION, RESUME,
 from alignment.spec.job import Job
 
 _NO_TE = "for running without Transformer Engine"
+_UNFUSED = "as ms-swift itself sets it under unfused attention"
 _NO_FSDP = "for gradients that can be recorded"
 _NEVER = 10**9
 
@@ -20,10 +21,11 @@ def adapt(copy: Copy, job: Job) -> None:
     copy.set(SHORT_RUN, save_strategy="steps", async_save=False, **dict.fromkeys(soon, _NEVER))
     _resume(copy, job)
     _precision(copy, job)
-    copy.set(_NO_TE, attention_backend="unfused", padding_free=False, tp_comm_overlap=False)
+    _padding_free(copy, job)
+    copy.set(_NO_TE, attention_backend="unfused", tp_comm_overlap=False)
     copy.set(_NO_TE, masked_softmax_fusion=False, gradient_accumulation_fusion=False, apply_rope_fusion=False)
     copy.set(_NO_TE, moe_permute_fusion=False, moe_enable_deepep=False, use_precision_aware_optimizer=False)
-    copy.set(_NO_TE, fp8_format=None, fp8_recipe=None, fp8_param_gather=False, context_parallel_size=1)
+    copy.set(_NO_TE, fp8_format=None, fp8_recipe=None, fp8_param_gather=False)
     copy.set(_NO_TE, cross_entropy_fusion_impl="native")
     if copy.get("moe_token_dispatcher_type") == "flex":
         copy.set(_NO_TE, moe_token_dispatcher_type="alltoall")
@@ -33,6 +35,16 @@ def adapt(copy: Copy, job: Job) -> None:
     copy.set(SAME_BATCH, packing=False, micro_batch_size=recipe.micro_batch_size)
     copy.set(SAME_BATCH, global_batch_size=recipe.microbatches * recipe.micro_batch_size)
     _layout(copy, job)
+
+
+def _padding_free(copy: Copy, job: Job) -> None:
+    """It stays on if it is on in the user's own run. The recipe's own rows are drawn without it."""
+    if job.draw_to:
+        copy.keys["padding_free"] = False
+    elif copy.get("attention_backend") == "unfused":
+        copy.set(_UNFUSED, padding_free=False)
+    elif str(copy.get("packing")).lower() == "true":
+        copy.set(SAME_BATCH, padding_free=True)
 
 
 def _resume(copy: Copy, job: Job) -> None:
@@ -66,7 +78,9 @@ def _layout(copy: Copy, job: Job) -> None:
     copy.set(LAYOUT, tensor_model_parallel_size=parallel.tp, expert_model_parallel_size=parallel.ep)
     copy.set(LAYOUT, pipeline_model_parallel_size=parallel.pp)
     copy.set(LAYOUT, virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None)
-    copy.set(LAYOUT, expert_tensor_parallel_size=1)
+    copy.set(LAYOUT, expert_tensor_parallel_size=1, context_parallel_size=parallel.cp)
+    if parallel.cp > 1:
+        copy.set(_NO_TE, cp_comm_type="all_gather")
     if parallel.pp == 1:
         copy.set(LAYOUT, decoder_first_pipeline_num_layers=None, decoder_last_pipeline_num_layers=None)
         copy.set(LAYOUT, pipeline_model_parallel_layout=None)

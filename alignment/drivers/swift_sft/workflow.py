@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from megatron.core import parallel_state
 from swift.cli.main import parse_yaml_args
 from swift.megatron import MegatronSftArguments, megatron_sft_main
 from swift.megatron.trainers import MegatronTrainer
+from swift.megatron.utils import get_padding_to
 
 from alignment.drivers.failures import done_by
 from alignment.drivers.megatron.checkpoints import require_position
@@ -23,10 +26,10 @@ from alignment.drivers.recipes import data
 from alignment.drivers.recipes.copy import OVERRULED, Copy, defaults_of
 from alignment.drivers.swift_sft.changes import adapt, is_half_precision
 from alignment.errors import AlignError
-from alignment.patches.megatron import float32, no_te
+from alignment.patches.megatron import float32, local_attention, no_te
 from alignment.patches.registry import wrap
 from alignment.spec.drawn import Row
-from alignment.spec.job import IGNORED_LABEL, Job
+from alignment.spec.job import IGNORED_LABEL, Batch, Job
 
 
 def run(job: Job, ready: Ready) -> list[dict[str, Any]]:
@@ -36,6 +39,7 @@ def run(job: Job, ready: Ready) -> list[dict[str, Any]]:
     _cache_in_the_run(job)
     widened = is_half_precision(copy, job.config()) and job.dtype == "float32"
     adapt(copy, job)
+    local_attention.padding_free_kept()
     argv = [str(copy.write(Path(job.out).parent))]
     parse_yaml_args(argv)
     if job.draw_to:
@@ -85,17 +89,38 @@ def _own(trainer: Any, batches: Iterator[dict[str, Any]]) -> Iterator[Row]:
         ]
 
 
+def _samples(job: Job, trainer: Any, batch: Batch, multiple: int) -> list[dict[str, Any]]:
+    """ms-swift shifts the labels by rolling each row, so the last one travels in the first place.
+
+    Packed samples lose their padding, unless the run counts tokens: the other side's would then count more.
+    """
+    rows, width = batch.labels.shape
+    if not trainer.args.padding_free:
+        labels, sizes = np.roll(batch.labels, 1, 1).reshape(-1), np.full(rows, width)
+    else:
+        whole = job.whole_rows or _counts_tokens(trainer.config)
+        batch = batch.packed(width if whole else math.lcm(multiple, job.recipe.pad_multiple or 1))
+        labels = np.roll(batch.labels[0], 1)
+        sizes = np.diff([*np.flatnonzero(batch.position_ids[0] == 0), len(labels)])
+    samples = zip(*(np.split(each, sizes.cumsum()[:-1]) for each in (batch.input_ids.reshape(-1), labels)), strict=True)
+    return [{"input_ids": ids.tolist(), "labels": own.tolist(), "length": len(ids)} for ids, own in samples]
+
+
+def _counts_tokens(config: Any) -> bool:
+    balances = np.any(config.moe_aux_loss_coeff) or config.moe_z_loss_coeff
+    moves_bias = config.moe_router_enable_expert_bias and config.moe_router_bias_update_rate
+    return bool((config.num_moe_experts and (balances or moves_bias)) or getattr(config, "dsa_indexer_loss_coeff", 0))
+
+
 def _train_on_shared_batches(job: Job, ready: Ready) -> None:
     done = itertools.count(job.first_step)
 
     @functools.cache
     def batches(trainer: Any) -> Iterator[dict[str, Any]]:
-        for batch in data.shared(job, parallel_state.get_data_parallel_rank(), trainer.args.data_parallel_size):
-            rows = zip(batch.input_ids.tolist(), batch.labels.tolist(), strict=True)
-            # ms-swift shifts its labels by rolling them, so the last one travels in the first place.
-            yield trainer.data_collator(
-                [{"input_ids": ids, "labels": [labels[-1], *labels[:-1]]} for ids, labels in rows]
-            )
+        args, cp = trainer.args, job.parallel.cp
+        multiple = math.lcm(get_padding_to(args) or 1, 2 * cp if cp > 1 else 1)
+        for batch in data.shared(job, parallel_state.get_data_parallel_rank(), args.data_parallel_size, multiple):
+            yield trainer.data_collator(_samples(job, trainer, batch, multiple))
 
     @wrap(MegatronTrainer, "_prepare_peft_model")
     def loaded(original: Callable[..., Any], trainer: Any, chunks: list[torch.nn.Module]) -> Any:

@@ -16,7 +16,7 @@ from alignment.spec.token_map import Document, Share
 
 @patch
 def by_document() -> None:
-    """The local attention refuses packed rows and context parallel. Run it on one document at a time, on all its keys."""
+    """The local attention refuses packed rows and context parallel. Run it on each document, with all its keys."""
     from megatron.core.transformer.dot_product_attention import DotProductAttention
 
     @wrap(DotProductAttention, "__init__")
@@ -32,7 +32,8 @@ def by_document() -> None:
             return original(self, *args, **kwargs)
         if self.attn_mask_type.name not in ("causal", "padding_causal") or kwargs.get("attention_bias") is not None:
             raise AlignError("without Transformer Engine, packed rows and context parallel need plain causal attention")
-        return attend(original, self, *args[:3], packed, args[3] if args[3:] else kwargs.get("attention_mask"))
+        query, key, value, mask = (*args, kwargs.get("attention_mask"))[:4]
+        return attend(original, self, query, key, value, packed, mask)
 
 
 def attend(
@@ -97,3 +98,22 @@ def padding_free_kept() -> None:
 
     if hasattr(utils, "_check_padding_free"):
         wrap(utils, "_check_padding_free")(lambda *args, **kwargs: None)
+
+
+def watch_padding_free() -> None:
+    """In a user's own command, ms-swift's decision stands. The dump then says so."""
+    from swift.megatron.model import utils
+
+    def check(original: Callable[..., None], args: Any, *others: Any, **kwargs: Any) -> None:
+        asked = args.padding_free
+        original(args, *others, **kwargs)
+        if asked and not args.padding_free:
+            turned_off_by_swift()
+
+    if hasattr(utils, "_check_padding_free"):
+        wrap(utils, "_check_padding_free")(check)
+
+
+@patch
+def turned_off_by_swift() -> None:
+    """Lists in the dump that `watch_padding_free` has seen it happen."""
