@@ -41,12 +41,14 @@ def _is_cuda(device: Any) -> bool:
 def _on_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if _is_cuda(kwargs.get("device")):
         kwargs["device"] = _CPU
+    if kwargs.get("pin_memory"):
+        kwargs["pin_memory"] = False
     return original(*args, **kwargs)
 
 
 @patch
 def cuda_literals() -> None:
-    """`device="cuda"`, `.to("cuda")` and `.cuda()`."""
+    """`device="cuda"`, `.to("cuda")`, `.cuda()`, and pinned memory, which needs a GPU's driver."""
     from torch.jit._builtins import _register_builtin
     from torch.utils._device import _device_constructors
 

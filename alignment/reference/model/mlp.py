@@ -53,7 +53,7 @@ class Experts(nn.Layer):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.ep = config.mesh.ep
+        self.ep, self.uneven = config.mesh.ep, config.packing and config.mesh.ep.size > 1
         count = config.architecture.experts // self.ep.size
         self.numbers = range(self.ep.rank * count, (self.ep.rank + 1) * count)
         for number in self.numbers:
@@ -66,6 +66,18 @@ class Experts(nn.Layer):
         return (self[number] for number in self.numbers)
 
     def forward(self, x: paddle.Tensor, weights: paddle.Tensor, choice: paddle.Tensor) -> paddle.Tensor:
+        if not self.uneven:
+            return self.route(x, weights, choice)
+        # Packed rows differ in length, and ranks gather equal pieces. The tokens that fill them choose no expert.
+        length = x.shape[1]
+        more = int(self.ep.gather(paddle.to_tensor([length]), axis=0).max()) + 1 - length
+        filled = (
+            paddle.concat([each, paddle.full([1, more, each.shape[2]], value, each.dtype)], 1)
+            for each, value in ((x, 0), (weights, 0), (choice, -1))
+        )
+        return self.route(*filled)[:, :length]
+
+    def route(self, x: paddle.Tensor, weights: paddle.Tensor, choice: paddle.Tensor) -> paddle.Tensor:
         ep = self.ep
         tokens, weights = (ep.share(ep.gather(each.flatten(0, 1), axis=0)) for each in (x, weights))
         routed = chosen(ep.gather(choice.flatten(0, 1), axis=0), weights.shape[-1])
