@@ -73,7 +73,8 @@ class Entry(BaseModel):
     @classmethod
     def of(cls, run: Run) -> Entry:
         result = run.result
-        failed = [f"Failed: {check.detail}." for check in result.checks if check.detail and not check.passed]
+        details = (check.detail for check in wording.checks_to_name(result) if not check.passed)
+        failed = ["Failed: " + detail.replace("\n", ". ") + "." for detail in details if detail]
         return cls(
             id=run.id,
             case=result.case,

@@ -22,14 +22,15 @@ class Listing(NamedTuple):
 
 
 def listings(finding: Finding, side: str) -> list[Listing]:
-    """A place whose file could not be read gets a listing of its one line."""
+    """That of the likeliest place comes first. A place whose file could not be read gets a listing of its one line."""
     excerpts = list(finding.excerpts.get(side, ()))
     for place in finding.source.get(side, ()):
         if not any(
             each.file == place.file and 0 <= place.line - each.first_line < len(each.lines) for each in excerpts
         ):
             excerpts.append(Excerpt(file=place.file, first_line=place.line, lines=[place.code]))
-    return [Listing(each.file, PurePath(each.file).name, list(_lines(finding, side, each))) for each in excerpts]
+    found = [Listing(each.file, PurePath(each.file).name, list(_lines(finding, side, each))) for each in excerpts]
+    return sorted(found, key=lambda each: not any(style == "parts" for line in each.lines for style, _ in line.marks))
 
 
 def _lines(finding: Finding, side: str, excerpt: Excerpt) -> Iterator[Line]:

@@ -116,6 +116,7 @@ def _next_steps(result: Result, run: Entry) -> Iterator[str]:
 def _run(result: Result, run: Entry) -> Iterator[str]:
     yield f"## {MARKS[say.outcome(result)]} {say.verdict_word(result)}: {text(result.case)}"
     yield text(say.headline(result))
+    yield from _terms({text(term): meaning for term, meaning in terms.conditions(result) if meaning})
     if result.error:
         yield _fenced(say.clip(result.error, 4000))
     yield from _findings(result.findings)

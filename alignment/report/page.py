@@ -5,10 +5,12 @@ from __future__ import annotations
 import base64
 import functools
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 from alignment import __version__
 from alignment.files import write_atomic
@@ -16,6 +18,11 @@ from alignment.report import recipes, terms, wording
 from alignment.report.listings import listings
 
 TEMPLATES = Path(__file__).with_name("templates")
+
+
+def _breakable(name: str) -> Markup:
+    """A long name or path, which a narrow screen then breaks between its parts and not inside one."""
+    return Markup("<wbr>").join(re.split(r"(?<=[./])(?=\w{3})", name))
 
 
 @functools.cache
@@ -38,7 +45,7 @@ def _environment() -> jinja2.Environment:
         scripts=scripts,
         script_hashes=[base64.b64encode(hashlib.sha256(text.encode()).digest()).decode() for text in scripts.values()],
     )
-    environment.filters.update(figure=wording.figure, counted=wording.count, plain=wording.plain)
+    environment.filters.update(figure=wording.figure, counted=wording.count, plain=wording.plain, breakable=_breakable)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment
 

@@ -181,7 +181,7 @@ def loss_curves(result: Result) -> Plot | None:
 
 
 def loss_difference(result: Result) -> Plot | None:
-    if len(result.sides) < 2 or result.command == "audit":
+    if len(result.sides) < 2:
         return None
     first, second = (side.losses for side in list(result.sides.values())[:2])
     gaps = [(step, abs(first[step] - second[step])) for step in sorted(first.keys() & second.keys())]

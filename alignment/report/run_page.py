@@ -57,7 +57,8 @@ def _table(result: Result) -> dict[str, Any]:
 def write_run_report(result: Result, run_dir: Path, out: Path, *, variant: str = "", back: str = "") -> None:
     """Write the page `out`. Traces and logs are sought in `run_dir`. `back` names the page that links to this one."""
     statuses = Counter(row.status for row in result.rows)
-    step_plots = (plots.loss_curves(result), plots.loss_difference(result), plots.step_errors(result))
+    of_losses = () if result.command == "audit" else (plots.loss_curves(result), plots.loss_difference(result))
+    step_plots = (*of_losses, plots.step_errors(result))
     write_page(
         out,
         "run.html",

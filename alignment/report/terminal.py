@@ -9,7 +9,7 @@ from pathlib import Path
 from alignment.report import recipes
 from alignment.report.next_steps import Step, next_steps
 from alignment.report.styling import Line, Styled, join_blocks, labelled
-from alignment.report.wording import accepted, alike, audit_summary, count, in_recipes, location
+from alignment.report.wording import accepted, alike, audit_summary, checks_to_name, count, in_recipes, location
 from alignment.result import REPORT_FILE, Finding, Result, RoutineNote
 
 _IN_FULL = 8
@@ -146,7 +146,7 @@ def _source(finding: Finding, label: int, *, with_others: bool = True) -> Iterat
 
 def _remarks(result: Result, verbose: bool) -> Iterator[Line]:
     """What the verdict rests on, and what it does not cover."""
-    for check in result.checks:
+    for check in checks_to_name(result):
         if check.detail:
             yield labelled("ok", check.detail, "good") if check.passed else labelled("failed", check.detail, "bad")
     for name, side in result.sides.items():

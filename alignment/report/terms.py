@@ -32,6 +32,10 @@ SOURCE_STATES = {
     "accepted": "exactly the pinned and released sources ran",
     "probe": "it is not proven that the pinned and released sources ran",
 }
+OF_SOURCES = {
+    "pinned": "an exact commit or wheel of a library, installed by align pin",
+    "released": "the published version, for a library that has no pin",
+}
 _PRECISIONS = {"lifted": "float32 code run in float64"}
 _GATES = {"rounding": "rounding errors pass", "bitwise": "every bit must be equal"}
 _EVIDENCE = {
@@ -71,7 +75,7 @@ def source_check(gate: GateState) -> str:
         return f"{SOURCE_STATES['accepted'].capitalize()}, with no local changes."
     if not gate.blockers:
         return "The versions of the libraries were not checked. This does not change the verdict."
-    return "The verdict stands, but it is no evidence about the pinned and released sources, for these reasons:"
+    return f"{SOURCE_STATES['probe'].capitalize()}. This does not change the verdict. The reasons:"
 
 
 def source_facts(source: Source) -> list[tuple[str, str]]:

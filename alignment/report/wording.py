@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from alignment.errors import ExitStatus
-from alignment.result import Finding, Result
+from alignment.result import Check, Finding, Result
 
 Outcome = Literal["passed", "failed", "error"]
 
@@ -82,6 +82,11 @@ def verdict_word(result: Result) -> str:
 def in_recipes(result: Result) -> list[Finding]:
     """The findings that are about what the trainers were given, and have no module."""
     return [each for each in result.findings if not each.tensor and re.match(r"data$|recipe\.", each.name)]
+
+
+def checks_to_name(result: Result) -> list[Check]:
+    """Without the check whose failure is the result's error, which would be said twice."""
+    return [check for check in result.checks if check.detail != result.error]
 
 
 def audit_summary(result: Result) -> str:

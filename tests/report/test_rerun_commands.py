@@ -34,17 +34,21 @@ class _Page(HTMLParser):
 
     def __init__(self, path):
         super().__init__()
-        self.parts, self._kind = [], None
+        self.parts, self._inside = [], False
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attrs):
         styles = dict(attrs).get("class", "").split()
-        self._kind = next((kind for kind in ("module", "cause", "crash", "cwd", "rerun") if kind in styles), None)
+        for kind in {"module", "cause", "crash", "cwd", "rerun"}.intersection(styles):
+            self.parts.append([kind, ""])
+            self._inside = True
+
+    def handle_endtag(self, tag):
+        self._inside = False
 
     def handle_data(self, data):
-        if self._kind:
-            self.parts.append((self._kind, data))
-        self._kind = None
+        if self._inside:
+            self.parts[-1][1] += data
 
 
 def _markdown_parts(path):

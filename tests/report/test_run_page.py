@@ -1,5 +1,6 @@
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from alignment.compare.diff import diff_dumps
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor
-from alignment.report import plots, run_page
+from alignment.report import plots, run_page, terminal
 from alignment.report.heat import draw_heat
 from alignment.result import Bits, Check, GateState, HeatMap, Result, Row, Side, Source
 
@@ -73,6 +74,14 @@ def test_the_command_follows_the_first_finding_and_can_be_reached_by_keyboard(ma
     assert page.text.index("To run it again, in /work") < page.text.index("The other findings")
     assert page.find("pre", "rerun")[0]["tabindex"] == "0"
     assert [link["href"] for link in page.find("a")[:3]] == ["#finding-1", "#finding-2", "#finding-3"]
+
+
+def test_an_error_that_is_also_a_failed_check_is_said_once(make_result, save, report, read_page):
+    check = Check(name="matches_baseline", passed=False, detail="no baseline")
+    result = make_result("error", error=check.detail, checks=[check])
+    assert report(save(result))["runs"][0]["summary"] == "no baseline"
+    assert "Check failed" not in read_page(Path("report/report.html")).text
+    assert terminal.render(result).count("no baseline") == 1
 
 
 def test_terms_are_explained_where_they_stand(make_result, render):
