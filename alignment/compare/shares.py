@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from alignment.compare.limits import LIFTED_LIMIT
 from alignment.dump.keys import Key
@@ -39,14 +40,24 @@ def share_ratio(reference: Dump, other: Dump, step: int, micro: int | None) -> f
 
 def reweighing(reference: Dump, other: Dump) -> tuple[tuple[int, int, float], ...]:
     """(step, microbatch, factor) for each microbatch of a lifted run whose share differs from the first side's."""
-    factors = []
+    by_step: dict[int, dict[int, tuple[float, float]]] = {}
     for key in filter(is_share, reference.tensors):
-        ratio = share_ratio(reference, other, key.step, key.micro)
-        if key.micro is not None and ratio and abs(ratio - 1) > LIFTED_LIMIT:
+        if key.micro is not None and (ratio := share_ratio(reference, other, key.step, key.micro)):
             # What shows in the tokens' own gradients needs no factor, since isolation passes those on.
             ours, theirs = (_peak(dump.tensors.get(key._replace(name=LOSS + PER_TOKEN))) for dump in (reference, other))
-            factors.append((key.step, key.micro, ratio * theirs / ours if ours and theirs else ratio))
-    return tuple(factors)
+            by_step.setdefault(key.step, {})[key.micro] = ratio, ratio * theirs / ours if ours and theirs else ratio
+    found = []
+    for step, micros in by_step.items():
+        ratios, factors = zip(*micros.values(), strict=True)
+        # Shares are fractions of their sum. Where the tokens account for them, only that sum is left in the factors.
+        is_sum = _are_equal(factors) and not _are_equal(ratios)
+        differing = ((micro, factor) for micro, (ratio, factor) in micros.items() if abs(ratio - 1) > LIFTED_LIMIT)
+        found += [(step, micro, 1.0 if is_sum else factor) for micro, factor in differing]
+    return tuple(found)
+
+
+def _are_equal(numbers: Sequence[float]) -> bool:
+    return math.isclose(min(numbers), max(numbers), rel_tol=LIFTED_LIMIT)
 
 
 def _peak(tensor: Tensor | None) -> float:

@@ -20,7 +20,7 @@ class Term(NamedTuple):
     side: int  # 0 for the reference
     name: str
     weight: float
-    by_share: bool  # the weight is relative to the microbatch's own mean, not to the step's
+    counted: str  # how often, in words; empty if it is added to each microbatch's own mean
     one_sided: bool  # the other side records no such term, or zero
 
 
@@ -60,20 +60,30 @@ def _recorded(dump: Dump, key: Key) -> float:
     return value_of(dump.tensors.get(key) or dump.unpaired.get(key)) or 0.0
 
 
+def _labelled_part(dump: Dump, key: Key) -> float:
+    """The microbatch's labels over its unpadded tokens, or 0 if those were not recorded."""
+    labels, mask = (dump.tensors.get(key._replace(kind="batch", name=name)) for name in ("labels", "attention_mask"))
+    if not (labels and mask and labels.has_values and mask.has_values and labels.shape == mask.shape):
+        return 0.0
+    return int((labels.read() >= 0).sum()) / max(int(np.count_nonzero(mask.read())), 1)
+
+
 def _terms(dumps: tuple[Dump, Dump], side: int, keys: list[Key], found: list[tuple[float, float]]) -> Iterator[Term]:
     dump, (gaps, slack) = dumps[side], np.array(found).T
     gaps = -gaps if side else gaps
     names = (key.name for key in (*dump.tensors, *dump.unpaired) if key[:3] == keys[0][:3] and key.name != OBJECTIVE)
     shares = np.array([_recorded(dump, key._replace(kind="output_grad", name=LOSS)) for key in keys])
+    labelled = np.array([_labelled_part(dump, key) for key in keys])
+    scales = {"": np.ones(len(keys)), "in each microbatch": shares, "for each unpadded token": labelled}
     for name in names:
         own, others = (
             np.array([_recorded(d, key._replace(name=name)) for key in keys]) for d in (dump, dumps[1 - side])
         )
-        for by_share, scale in ((True, np.ones(len(keys))), (False, shares)):
+        for counted, scale in scales.items():
             if not (own.all() and scale.all()):
                 continue
             for digits in (1, 2):
                 weight = float(f"{np.mean(gaps * scale / own):.{digits}g}")
                 if (np.abs(weight * own / scale - gaps) <= slack).all():
-                    yield Term(side, name, weight, by_share, not others.any())
+                    yield Term(side, name, weight, counted, not others.any())
                     break

@@ -37,6 +37,7 @@ USUAL = {
     "aux": 0.0,
     "reports_aux": True,
     "aux_in_each": False,
+    "aux_flows": True,
     "clip": lambda norm: min(1.0, 0.1 / (norm + 1e-6)),
     "float32_scalars": False,
     "info": {},
@@ -86,6 +87,7 @@ class Trainer:
             per_token = self.tap("output", "loss.per_token", (x**2).sum(-1) * mask, micro, "loss")
             share = o.scale * (count / sum(o.counts) if o.by_tokens else 1 / len(o.counts))
             aux, aux_weight = (scores**2).mean(), o.aux / share if o.aux_in_each else o.aux
+            aux_weight *= o.aux_flows
             if o.aux and o.reports_aux:
                 aux = self.tap("loss", "aux_loss", aux, micro)
             self.tap("loss", "objective", per_token.sum() / count + aux_weight * aux, micro)

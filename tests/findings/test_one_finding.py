@@ -102,6 +102,7 @@ def test_nothing_covers_a_missing_layer(sides):
         ({"aux": 0.001}, {}, "missing on paddle: the objective on torch includes 0.001 times aux_loss"),
         ({}, {"aux": 0.025, "aux_in_each": True}, "on paddle includes 0.025 times aux_loss in each microbatch"),
         ({"aux": 0.001, "reports_aux": False}, {}, "missing on paddle: the objective on torch adds 0.00"),
+        ({"aux": 0.001}, {"aux": 0.001, "aux_flows": False}, "paddle computes aux_loss but does not backpropagate it"),
         ({"aux": 0.001}, {"aux": 0.003}, "paddle adds 0.002 times aux_loss more than torch"),
         ({"aux": 0.001}, {"aux": 0.001} | times(0.0, "loss", "aux_loss"), "torch includes 0.001 times aux_loss"),
     ],
@@ -159,8 +160,9 @@ def test_known_averaging_hides_no_wrong_gradient(sides):
     assert not sides({}, wrong | {"obeys": False}).run([AVERAGING]).passed
 
 
-def test_a_share_that_shows_in_the_tokens_gradients_is_not_applied_twice(sides):
-    evened = {("output_grad", "loss.per_token", 0): 0.5 / 0.3, ("output_grad", "loss.per_token", 1): 0.5 / 0.7}
+@pytest.mark.parametrize("total", [1.0, 1.25])
+def test_a_share_that_shows_in_the_tokens_gradients_is_not_applied_twice(sides, total):
+    evened = {("output_grad", "loss.per_token", micro): total * 0.5 / share for micro, share in enumerate((0.3, 0.7))}
     both = sides(MEANS | {"change": lambda key: evened.get((key.kind, key.name, key.micro), 1.0)})
     assert both.run().findings[0].name == "loss"
     assert [factor for *_, factor in both.requests[0].reweigh] == pytest.approx([1.0] * 6)

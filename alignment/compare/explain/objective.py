@@ -26,9 +26,12 @@ def objective_term(pair: Pair) -> Cause | None:
         return None
     if term := extra_term((pair.reference.dump, pair.other.dump), pair.key.step):
         holder, other = pair.views[term.side].name, pair.views[1 - term.side].name
-        amount = f"{number(term.weight)} times {term.name}" + " in each microbatch" * (not term.by_share)
+        amount = f"{number(term.weight)} times {term.name} {term.counted}".rstrip()
         if term.one_sided:
             return _one_sided(holder, other, f"includes {amount}")
+        if _is_cross_entropy(pair, pair.views[1 - term.side]):
+            unused = f"{other} computes {term.name} but does not backpropagate it; the objective on {holder} includes"
+            return Cause("term", f"{unused} {amount}")
         mirrored = {other: f"the weight of a loss term: {other} adds {amount} less than {holder} does"}
         return Cause(
             "term", f"the weight of a loss term: {holder} adds {amount} more than {other} does", None, mirrored
@@ -36,8 +39,7 @@ def objective_term(pair: Pair) -> Cause | None:
     if _is_one_factor(pair):
         return None
     for suspect, witness in pair.suspects:
-        mean = cross_entropy(witness.dump, pair.key.step, pair.key.micro)
-        if mean is not None and pair.fits(np.full(pair.a.shape, mean), witness.values):
+        if _is_cross_entropy(pair, witness):
             size = suspect.values.item() - witness.values.item()
             return _one_sided(suspect.name, witness.name, f"adds {size:.3g} to the cross-entropy")
     if cross_entropy(pair.reference.dump, pair.key.step, pair.key.micro) is None:
@@ -49,6 +51,12 @@ def objective_term(pair: Pair) -> Cause | None:
         return f"the terms beside the cross-entropy come to {amount} on {this.name}"
 
     return pair.relation("term", sentence)
+
+
+def _is_cross_entropy(pair: Pair, view: View) -> bool:
+    """Whether this side's objective has no other term."""
+    mean = cross_entropy(view.dump, pair.key.step, pair.key.micro)
+    return mean is not None and pair.fits(np.full(pair.a.shape, mean), view.values)
 
 
 def _one_sided(holder: str, other: str, what: str) -> Cause:
