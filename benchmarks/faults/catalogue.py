@@ -34,6 +34,7 @@ def _layer(number: int | str, module: str) -> str:
 
 _PAIRS = "rotary: .*interleaved on torch, half-split on paddle"
 _SP = "glm52_tp2_sp"
+_AUX, _PIPELINE = "train.aux_loss_weight=1e-4", "sides.paddle.parallel.pp=2"
 _UNSUMMED = "reduction: .*paddle's ranks 0 and 1"
 
 # Re-creations of misalignments that were reported in public.
@@ -68,6 +69,16 @@ REPORTED = (
     Fault("objective_doubled", "backward", r"loss|mtp_loss|.*\.indexer", "factor: .*paddle is 2 times"),
     Fault("betas_in_float32", "update", "optimizer", "optimizer: .*beta.*float32"),
     Fault("coupled_decay", "update", "optimizer", "decay: .*added to the gradient on paddle"),
+    Fault(
+        "aux_loss_without_gradient",
+        "forward",
+        "objective",
+        "term: torch computes aux_loss but does not backpropagate it",
+        "glm45_air",
+        (_AUX, "sides.paddle.backend=paddle"),
+        "torch",
+    ),
+    Fault("pipeline_loss_by_rows", "forward", "loss", "averaging: .*sequences' means on paddle", sets=(_PIPELINE,)),
 )
 
 SUBTLE = (
@@ -107,6 +118,13 @@ FURTHER = (
     Fault("positions_from_one", "forward", _layer(3, "self_attn"), r"rotary: rotary positions: .*\+1"),
     Fault("decay_on_norms", "update", "optimizer", r"decay: .*0 on torch, 0\.1 on paddle"),
     Fault("paddles_clipping", "update", "optimizer.*", "clipping: .*1 / norm on paddle"),
+    Fault(
+        "pipeline_drops_terms",
+        "backward",
+        _layer("[01]", "(mlp.gate|self_attn.indexer)"),
+        "absent: no gradient on paddle",
+        sets=(_AUX, _PIPELINE),
+    ),
 )
 
 # Faults that an earlier release passed, refused or could not explain.
@@ -158,6 +176,7 @@ LINES = {
     "mtp_divisor": r"mtp_labels \+ 1",
     "mtp_in_reported_loss": r"extra",
     "mean_of_means": r"total / count",
+    "pipeline_loss_by_rows": r"counted\.sum\(1\)|means\.mean",
     "expert_gradients_doubled": r"grad \* 2",
     "objective_doubled": r"objective \* 2",
     "betas_in_float32": r"np\.float32|beta[12]",
