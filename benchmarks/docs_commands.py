@@ -75,7 +75,7 @@ def _command(line: str, skipped: str) -> Command:
 
 
 def copy_checkout(folder: Path) -> dict[str, str]:
-    """Returns the variables of a shell in the copy, which uses this checkout's environments."""
+    """Returns the variables of a shell in the copy, which uses the installed package and its environments."""
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):
         if (ROOT / name).is_file():
@@ -87,7 +87,6 @@ def copy_checkout(folder: Path) -> dict[str, str]:
     return os.environ | {
         "PWD": str(folder),
         "PATH": f"{sys.prefix}/bin{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": str(folder),
         "ALIGN_ENVS": str(envs),
     }
 
@@ -110,7 +109,7 @@ def run_page(page: Path, folder: Path) -> int:
                     shell, cwd=env["PWD"], env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=out
                 )
             env = dict(each.split("=", 1) for each in os.fsdecode(state.read_bytes()).split("\0") if each)
-            printed = log.read_text(errors="replace")
+            printed = log.read_text(errors="replace").replace(f"{ROOT}/", "")  # as in the checkout itself
             word = "ok" if status == step.status else "WRONG"
             print(f"  {word:5} {time.monotonic() - started:4.0f} s  exit {status}  {step.line}", flush=True)
             if status != step.status:
