@@ -166,14 +166,21 @@ class _Audit:
         unused = [entry for entry in self._runner.plan.case.known if entry.audit in ran and entry not in self._used]
         return [] if self._errors else unused
 
+    def _why_skipped(self, checks: Sequence[Audit]) -> Iterator[str]:
+        alike: dict[tuple[str, str], list[Audit]] = {}
+        for (side, name), why in self._skipped.items():
+            if name in checks:
+                alike.setdefault((side, why), []).append(name)
+        for (side, why), names in alike.items():
+            yield f"the check{'s' * (len(names) > 1)} {', '.join(names)} did not run on {side}: {why}"
+
     def conclude(self, *, required: bool) -> None:
         """With `required`, the checks were asked for by name, so each has to have run on some side."""
         result = self._result
-        skipped = {key: f"the check {key[1]} did not run on {key[0]}: {why}" for key, why in self._skipped.items()}
-        result.untested += skipped.values()
-        nowhere = [name for name in self._checks if all((side, name) in skipped for side in result.sides)]
-        if required or not result.checks:
-            self._errors += [text for (_, name), text in skipped.items() if name in nowhere]
+        nowhere = [name for name in self._checks if all((side, name) in self._skipped for side in result.sides)]
+        failed = nowhere if required or not result.checks else []
+        result.untested += self._why_skipped([name for name in self._checks if name not in failed])
+        self._errors += self._why_skipped(failed)
         errors = [row.error for row in result.rows if row.status != "missing"]
         result.max_error = math.nan if any(map(math.isnan, errors)) else max(errors, default=None)
         result.notes.append(RoutineNote("each side was compared only with itself, in float64"))

@@ -25,6 +25,8 @@ class Setup:
     recipe: Recipe
     parallel: Parallel
     batches: Path
+    keys: tuple[tuple[str, Any], ...] = ()  # that are changed in a trainer's own recipe
+    removed: tuple[str, ...] = ()  # from it
 
     def training(self, **changes: Any) -> Setup:
         return dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, **changes))
@@ -55,6 +57,9 @@ class Subject:
         steps = setup.recipe.steps
         job = {"recipe": setup.recipe, "parallel": setup.parallel, "batches": str(setup.batches)}
         job |= {"steps": tuple(range(1, steps + 1)), "state_steps": (STEPS,), "isolate": given and str(given), **fields}
+        if setup.keys or setup.removed:
+            keys = self.runner.plan.loaded.recipes[self.name].keys | dict(setup.keys)
+            job["options"] = {key: value for key, value in keys.items() if key not in setup.removed}
         return Request(self.name, self._unused(label), lifted=True, steps=steps, job=job)
 
     def _unused(self, label: str) -> str:

@@ -20,6 +20,9 @@ from alignment.spec.backends import BACKENDS
 from alignment.spec.job import IGNORED_LABEL, Parallel
 
 _MORE_PADDING = 4  # positions, at least
+_A_COMMAND = "align cannot change how a command trains"
+# Both libraries' recipes have these keys. Without them, neither recomputes a whole layer.
+_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
 class NotApplicableError(Exception):
@@ -144,7 +147,7 @@ def layout(subject: Subject) -> Variation:
     """The case's layout against one process. If that is one process, against the first layout of two that can run."""
     usual, backend = subject.usual, BACKENDS.get(subject.plan.backend)
     if not backend:
-        raise NotApplicableError("a command starts its own ranks")
+        raise NotApplicableError(_A_COMMAND)
     own = usual.parallel.world_size > 1
     for parallel in [usual.parallel] if own else [Parallel(tp=2, sp=True), Parallel(dp=2)]:
         multiple = math.lcm(usual.recipe.pad_multiple or 1, pad_multiple(parallel))
@@ -159,15 +162,22 @@ def layout(subject: Subject) -> Variation:
 def _switch(subject: Subject, key: str, off: object, on: object) -> tuple[Setup, Setup]:
     backend = BACKENDS.get(subject.plan.backend)
     plain, varied = (subject.usual.training(**{key: value}) for value in (off, on))
-    if not (backend and key in backend.features and _can_run(subject, varied)):
-        name = (backend.workflow or subject.plan.backend) if backend else "a command"
-        raise NotApplicableError(f"{name} cannot run this case with train.{key}")
+    if not backend:
+        raise NotApplicableError(_A_COMMAND)
+    if not (key in backend.features and _can_run(subject, varied)):
+        raise NotApplicableError(f"{backend.workflow or subject.plan.backend} cannot run this case with train.{key}")
     return plain, varied
 
 
 def recompute(subject: Subject) -> Variation:
-    runs = _switch(subject, "recompute", False, True)
-    return Variation(*runs, "with activation recompute against without", "recompute changes its result", "recompute")
+    backend = BACKENDS.get(subject.plan.backend)
+    if backend and backend.workflow:
+        plain = dataclasses.replace(subject.usual, removed=tuple(_RECOMPUTE))
+        varied = dataclasses.replace(subject.usual, keys=tuple(_RECOMPUTE.items()))
+    else:
+        plain, varied = _switch(subject, "recompute", False, True)
+    detail, cause = "whole layers recomputed against none", "recompute changes its result"
+    return Variation(plain, varied, detail, cause, "recompute")
 
 
 def resume(subject: Subject) -> Variation:

@@ -79,6 +79,8 @@ def _layout(copy: Copy, job: Job) -> None:
     copy.set(LAYOUT, pipeline_model_parallel_size=parallel.pp)
     copy.set(LAYOUT, virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None)
     copy.set(LAYOUT, expert_tensor_parallel_size=1, context_parallel_size=parallel.cp)
+    if parallel.tp > 1:
+        copy.set(LAYOUT, sequence_parallel=parallel.sp)
     if parallel.cp > 1:
         copy.set(_NO_TE, cp_comm_type="all_gather")
     if parallel.pp == 1:
