@@ -15,7 +15,7 @@ from alignment.patches.megatron import optimizer_types
 from alignment.patches.registry import patch, wrap
 
 _CPU = torch.device("cpu")
-_FACTORIES = ("tensor", "zeros", "ones", "empty", "full", "arange", "rand")
+_FACTORIES = ("tensor", "zeros", "ones", "empty", "empty_like", "full", "arange", "rand")
 
 
 def install() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from alignment.patches.megatron import accuracy, bridge_limits, no_gpu, no_te
+from alignment.patches.megatron import accuracy, bridge_limits, no_gpu, no_te, sharded_checkpoint
 from alignment.patches.registry import patch, wrap
 
 
@@ -18,6 +18,7 @@ def prepare(*, device: str, accurate: bool, compiled: bool = True) -> None:
     if device == "cpu":
         no_gpu.install()
     no_te.install()
+    sharded_checkpoint.install()
     bridge_limits.refuse_unsupported()
     if accurate:
         accuracy.install()
