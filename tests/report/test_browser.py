@@ -60,7 +60,7 @@ def follow(page, selector):
 
 
 def names(page):
-    return page.eval_on_selector_all("#rows .name", "cells => cells.map(cell => cell.firstChild.data)")
+    return page.locator("#rows .name span").all_text_contents()
 
 
 def test_every_page_fits_the_screen_and_keeps_its_text_readable(page):

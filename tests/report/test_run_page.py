@@ -73,7 +73,7 @@ def test_the_command_follows_the_first_finding_and_can_be_reached_by_keyboard(ma
     page = render(make_result("diverged", findings=findings, cwd="/work"))
     assert page.text.index("To run it again, in /work") < page.text.index("The other findings")
     assert page.find("pre", "rerun")[0]["tabindex"] == "0"
-    assert [link["href"] for link in page.find("a")[:3]] == ["#finding-1", "#finding-2", "#finding-3"]
+    assert [link["href"] for link in page.find("a")[:3]] == ["#next-steps", "#finding-1", "#finding-2"]
 
 
 def test_an_error_that_is_also_a_failed_check_is_said_once(make_result, save, report, read_page):

@@ -44,6 +44,13 @@ function select() {
   if (view.direction) matching.sort((a, b) => view.direction * COLUMNS[view.column].order(a, b));
 }
 
+// A narrow screen then breaks a long name between its parts, and not inside one.
+function breakable(tag, name) {
+  const element = document.createElement(tag);
+  for (const part of name.split(/(?<=\.)(?=\w{3})/)) element.append(part, document.createElement("wbr"));
+  return element;
+}
+
 function addRow(row) {
   const line = byId("rows").insertRow();
   for (const header of headers) {
@@ -51,7 +58,7 @@ function addRow(row) {
     const cell = Object.assign(line.insertCell(), { textContent: row[column] ?? "", className: COLUMNS[column].style });
     cell.dataset.label = header.textContent;
     if (column === "status") cell.classList.add(row.status);
-    if (column === "name" && row.native) cell.appendChild(document.createElement("small")).textContent = row.native;
+    if (column === "name") cell.replaceChildren(breakable("span", row.name), breakable("small", row.native));
   }
 }
 
