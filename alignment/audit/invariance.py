@@ -67,6 +67,8 @@ def check(subject: Subject, name: str, variation: Variation, policy: Policy) -> 
 
 def _require_variation(plain: Dump, varied: Dump, variation: Variation) -> None:
     """A run that was not really varied would agree, and prove nothing."""
+    if variation.sign and not varied.info.get(variation.sign):
+        raise NotApplicableError("its trainer ignored the setting")
     if variation.rows is None:
         return
     for micro, wanted in enumerate(variation.rows.input_ids):

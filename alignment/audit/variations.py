@@ -48,6 +48,7 @@ class Variation:
     # By the varied run's microbatch and row, how many leading tokens must keep their values. None: every position.
     kept: np.ndarray | None = None
     has_other_tokens: bool = False  # so that only the forward pass can be compared
+    sign: str = ""  # the entry of the varied dump's `info` that shows that the change took effect
 
     def runs(self, name: str) -> list[tuple[str, Setup]]:
         """The two setups, each with a label for its folder."""
@@ -177,12 +178,13 @@ def recompute(subject: Subject) -> Variation:
     else:
         plain, varied = _switch(subject, "recompute", False, True)
     detail, cause = "whole layers recomputed against none", "recompute changes its result"
-    return Variation(plain, varied, detail, cause, "recompute")
+    return Variation(plain, varied, detail, cause, "recompute", sign="recomputed")
 
 
 def resume(subject: Subject) -> Variation:
     runs = _switch(subject, "resume_after", None, 1)
-    return Variation(*runs, "resumed after step 1 against unbroken", "resuming changes its result", "resume")
+    detail, cause = "resumed after step 1 against unbroken", "resuming changes its result"
+    return Variation(*runs, detail, cause, "resume", sign="resumed_at")
 
 
 # A leak also shows as a dependence on padding or on the microbatch, so the checks that name it come first.

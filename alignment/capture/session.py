@@ -208,6 +208,8 @@ class Session:
         """0 for a module's first call in a microbatch, then 1 and so on. A recomputation counts afresh."""
         if self.recorder.paused:
             return 0
+        if self.recorder.recomputing:
+            self.info["recomputed"] = True
         key, counts = (kind, native), self._repeats if self.recorder.recomputing else self._calls
         counts[key] += 1
         return (counts[key] - 1) % max(self._calls[key], 1)
