@@ -8,6 +8,8 @@ Each of these is one finding, in `align diff` too:
   updates, the gradient norm, the clip factor, and the activation gradients that no longer flow.
 - A side adds a term to what it backpropagates: `objective`, of kind `term`, with the routers' gradients. There is no
   such finding where a recorded term, a term's weight or the loss already differs.
+- A loss term counts padding, and the other side packs its rows: that term, of kind `padding`, with its module's
+  gradients and those of the parameters that the padding trains.
 - The microbatches have other shares of the gradient: `loss`, of kind `averaging`, with the parameters' gradients.
   `align run` makes the isolated side weigh its microbatches as the first did, so there every gradient is still checked.
 """
@@ -18,6 +20,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 
+from alignment.compare.counted_padding import reached_by, trained_on_padding
 from alignment.compare.measure import measure
 from alignment.compare.parameters import FROZEN, UNPAIRED, frozen_modules, lacked_modules
 from alignment.compare.resumed import OPTIMIZER_STATE, RESUME, WEIGHTS
@@ -45,6 +48,7 @@ def gather(
     found.resumed()
     found.unpaired_parameters()
     found.frozen_parameters()
+    found.counted_padding()
     found.objective(waived)
     found.shares()
     found.inherited_state()
@@ -120,6 +124,21 @@ class _Gathering:
                 self._follows(key, frozen[key.name], proven=True)
             elif self._follows_gradients(key) and (key.kind == "optimizer" or key.step in self._clip_differs):
                 self._follows(key, leads[0])
+
+    def counted_padding(self) -> None:
+        """Isolation can pass on nothing at positions that only one side has."""
+        for dump in (dump for dump in self._dumps if dump.padding_gradients):
+            terms = [key for key, row in self._open.items() if row.status == "diverged" and reached_by(key, dump)]
+            trained = {step: trained_on_padding(dump, step) for step in {key.step for key in terms}}
+            for key, row in list(self._open.items()):
+                if key.step not in trained or key.phase != "backward" or row.status != "diverged" or row.problem:
+                    continue
+                leads = [term for term in terms if term.step == key.step]
+                lead = next((term for term in leads if f"{key.name}.".startswith(f"{self._owners[term]}.")), None)
+                if not lead and key.kind == "grad" and self._tree.holder(key.name) in trained[key.step]:
+                    lead = next(filter(self._is_routers_term, leads), None)
+                if lead:
+                    self._follows(key, lead)
 
     def objective(self, waived: Sequence[Row]) -> None:
         """A differing objective is a finding only if no recorded term differs.

@@ -270,6 +270,7 @@ class Dump:
     parameters: dict[str, dict[str, str]] = field(default_factory=dict)
     unpaired: dict[Key, Tensor] = field(default_factory=dict)  # set aside because the other side has no such tap
     saved: dict[Key, Tensor] = field(default_factory=dict)  # what a resumed run held before saving, by the later key
+    padding_gradients: frozenset[Key] = frozenset()  # not zero at padding that a packed side lacks, which was cut off
 
     @property
     def steps(self) -> list[int]:

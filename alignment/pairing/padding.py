@@ -28,7 +28,15 @@ def without_padding(a: Dump, b: Dump) -> tuple[Dump, Dump]:
 
 def _with(dump: Dump, tensors: dict[Key, Tensor]) -> Dump:
     info = {name: value for name, value in dump.info.items() if name != LOOKS_AHEAD}  # it has been applied
-    return replace(dump, tensors=dump.tensors | tensors, info=info)
+    found = {key for key, cut in tensors.items() if key.phase == "backward" and _any_beyond(dump.tensors[key], cut)}
+    return replace(dump, tensors=dump.tensors | tensors, info=info, padding_gradients=dump.padding_gradients | found)
+
+
+def _any_beyond(tensor: Tensor, cut: Tensor) -> bool:
+    rest = [slice(0, size) for size in tensor.shape[2:]]
+    ends = enumerate(zip(cut.lengths, _lengths(tensor), strict=True))
+    boxes = ((slice(row, row + 1), slice(start, stop), *rest) for row, (start, stop) in ends if start < stop)
+    return tensor.has_values and any(tensor.read(box).any() for box in boxes)
 
 
 def _fit(a: Tensor, b: Tensor) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from alignment.compare.counted_padding import reached_by
 from alignment.compare.explain.boxes import read_box
 from alignment.compare.explain.counts import batch_counts, microbatches
 from alignment.compare.explain.evidence import Cause
@@ -84,6 +85,15 @@ def _weighings(view: View, step: int, micros: list[int]) -> Iterator[tuple[str, 
     if counts.any():
         yield _BY_TOKENS, counts / counts.sum()
     yield _EQUALLY, np.full(len(micros), 1 / len(micros))
+
+
+@hypothesis(Group.VALUES, rank=7)
+def counted_padding(pair: Pair) -> Cause | None:
+    for padded, packed in pair.suspects:
+        if reached_by(pair.key, padded.dump):
+            text = f"this loss counts padding: {padded.name} trains on it, and {packed.name} packs its rows without it"
+            return Cause("padding", text)
+    return None
 
 
 @hypothesis(Group.VALUES, rank=6)
