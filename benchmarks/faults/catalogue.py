@@ -34,6 +34,8 @@ def _layer(number: int | str, module: str) -> str:
 
 _PAIRS = "rotary: .*interleaved on torch, half-split on paddle"
 _SP = "glm52_tp2_sp"
+_GLM45 = {"case": "glm45_air", "side": "torch"}
+_CP2, _PACKED = ("sides.torch.parallel.cp=2",), ("sides.torch.train.packing=true",)
 _AUX, _PIPELINE = "train.aux_loss_weight=1e-4", "sides.paddle.parallel.pp=2"
 _UNSUMMED = "reduction: .*paddle's ranks 0 and 1"
 
@@ -79,6 +81,9 @@ REPORTED = (
         "torch",
     ),
     Fault("pipeline_loss_by_rows", "forward", "loss", "averaging: .*sequences' means on paddle", sets=(_PIPELINE,)),
+    Fault("context_gradients_unsummed", "backward", _layer(r"\d", "self_attn"), "reduction: ", sets=_CP2, **_GLM45),
+    Fault("context_own_slice_only", "forward", _layer(r"\d", "self_attn"), "mask: ", sets=_CP2, **_GLM45),
+    Fault("packed_heads_first", "forward", _layer(1, "self_attn"), "permutation: ", sets=_PACKED, **_GLM45),
 )
 
 SUBTLE = (
@@ -128,7 +133,6 @@ FURTHER = (
 )
 
 # Faults that an earlier release passed, refused or could not explain.
-_GLM45 = {"case": "glm45_air", "side": "torch"}
 _KNOWN = 'known=[{name: "*.1.self_attn.q_a_layernorm", phase: forward, reason: eps}]'
 MISSED = (
     Fault("gelu_for_silu", "forward", _layer(0, "mlp"), "activation: .*silu on torch, gelu on paddle"),
@@ -181,6 +185,9 @@ LINES = {
     "objective_doubled": r"objective \* 2",
     "betas_in_float32": r"np\.float32|beta[12]",
     "coupled_decay": r"grad \+ decay",
+    "context_gradients_unsummed": r"parts",
+    "context_own_slice_only": r"hidden_keys|isin",
+    "packed_heads_first": r"by_head",
     "one_part_in_a_million": r"1 \+ 1e-6",
     "one_element": r"error",
     "fused_cross_entropy": r"bfloat16",

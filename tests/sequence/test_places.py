@@ -39,8 +39,8 @@ def packed(path, lengths=(6, 4), values=PADDED, **options):
     return write(path, [(Layout(tokens=tokens), {LABELS: TARGETS[kept][None], OUTPUT: values[kept][None]})], **options)
 
 
-def padded(path, **options):
-    return write(path, [(Layout(), {LABELS: TARGETS, OUTPUT: PADDED})], **options)
+def padded(path, values=PADDED, **options):
+    return write(path, [(Layout(), {LABELS: TARGETS, OUTPUT: values})], **options)
 
 
 def differing(a, b):
@@ -100,9 +100,10 @@ def test_a_module_that_looks_ahead_has_padding_earlier(tmp_path):
 
 @pytest.mark.parametrize("kept", ["digests_only", "sketch"])
 def test_without_values_a_packed_run_compares_only_with_a_packed_one(tmp_path, kept):
-    ours = packed(tmp_path / "a", **{kept: True})
-    assert diff_dumps(ours, packed(tmp_path / "b", **{kept: True})).passed
-    result = diff_dumps(ours, padded(tmp_path / "c", **{kept: True}))
+    options = {kept: True, "values": np.tile(PADDED, 1024)}  # a small tensor is never sketched
+    ours = packed(tmp_path / "a", **options)
+    assert diff_dumps(ours, packed(tmp_path / "b", **options)).passed
+    result = diff_dumps(ours, padded(tmp_path / "c", **options))
     assert (result.passed, result.rows[-1].status) == (False, "undecided")
 
 
