@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from alignment.compare.consequences import gather
 from alignment.compare.parameters import FROZEN
+from alignment.compare.resumed import RESUME
 from alignment.compare.tree import OPTIMIZER, ROOT, ModuleTree, Origin
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump
@@ -102,7 +103,7 @@ def _updates(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
 
 def _all_gradients(tree: ModuleTree, rows: list[Row], owners: dict[Key, str]) -> None:
     """When most modules are wrong in nothing but their parameters' gradients, the fault is in what reduces them."""
-    explained = {owner for key, owner in owners.items() if key.kind != "grad"}
+    explained = {owners[row.key] for row in rows if row.key.kind != "grad" and row.problem != RESUME}
     alone = [key for key, owner in owners.items() if key.kind == "grad" and owner not in explained]
     holders = {tree.holder(key.name) for key in tree.reference.tensors if key.kind == "grad"}
     if len({owners[key] for key in alone}) > max(_FEW_MODULES, 0.75 * len(holders)):

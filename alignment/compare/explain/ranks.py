@@ -51,9 +51,13 @@ def _judge_copies(
         if truth is None or truth.shape != copies[0].shape:
             return Cause("copies", unequal, side)
         bound = min(noise * norm(truth), spread / GAIN)
-        for verb, combined in (("add up", np.sum(copies, axis=0)), ("average", np.mean(copies, axis=0))):
+        ways = {"add up": np.sum(copies, axis=0), "average": np.mean(copies, axis=0)}
+        if tensor.key.name == "optimizer.grad_norm":
+            ways["their squares add up"] = np.sqrt(np.square(copies).sum(axis=0))
+        for verb, combined in ways.items():
             if norm(combined - truth) <= bound:
-                text = f"never reduced over ranks: {unequal}, and {verb} to {witness_side}'s value"
+                whose = f"{'the square of ' * ('squares' in verb)}{witness_side}'s value"
+                text = f"never reduced over ranks: {unequal}, and {verb} to {whose}"
                 return Cause("reduction", text, side)
         wrong = [str(piece.rank) for piece, copy in zip(group, copies, strict=True) if not norm(copy - truth) <= bound]
         if len(wrong) < len(group):

@@ -51,7 +51,7 @@ class _Load:
         kinds: dict[tuple[str, str], list[str]] = {}  # by which parameters, and what became of them
         counts = []
         for kind in dict.fromkeys(row.key.kind for row in rows):
-            keys = [row.key for row in rows if row.key.kind == kind]
+            keys = sorted(row.key for row in rows if row.key.kind == kind)
             if kind == STEP_COUNT[0]:
                 counts += self._count(keys[0])
             elif fate := self._fate_of_all(keys):
