@@ -153,6 +153,33 @@ MISSED = (
     Fault("grads_accumulated_in_bf16", "backward", "model.*", "dtype: ", side="torch", precision="bfloat16"),
 )
 
+# Reported in public as well. These need a sharded optimizer, or a run that is resumed.
+_FOUR = "train.microbatches=4"
+_ON_TWO = {"sets": (_FOUR, "sides.torch.parallel={dp: 2, sharded_optimizer: true}"), "side": "torch"}
+_ON_ONE = {"sets": (_FOUR, "sides.torch.parallel={sharded_optimizer: true}"), "side": "torch"}
+SHARDED = (
+    Fault("sharded_microbatches_lost", "backward", "model", "accumulation: on torch, .*0 and 1 are missing", **_ON_TWO),
+    Fault("sharded_norm_unsummed", "update", "optimizer", "reduction: .*torch's ranks 0 and 1 .*squares", **_ON_TWO),
+    Fault("last_microbatch_unreduced", "backward", "model", "reduction: .*rank 0.* 3 is .*rank 1.* 2 is", **_ON_TWO),
+    Fault("gradients_double_each_microbatch", "backward", "model", "accumulation: .* 8, 4, 2 and 1 times", **_ON_ONE),
+    Fault(
+        "expert_gradients_double_each_microbatch",
+        "backward",
+        _layer(r"\d", "mlp.experts"),
+        "accumulation: ",
+        sets=(_FOUR, "sides.torch.parallel={ep: 2, sharded_optimizer: true}"),
+        side="torch",
+    ),
+    Fault(
+        "stale_weights_after_loading",
+        "load",
+        "weights",
+        "resume: after torch has loaded .*experts.* that training started from",
+        sets=(*_ON_TWO["sets"], "sides.torch.train.resume_after=1"),
+        side="torch",
+    ),
+)
+
 CONTROLS = (
     Fault("expert_order"),
     Fault("transposed_gemm"),
@@ -161,7 +188,7 @@ CONTROLS = (
 )
 
 GROUPS = {"reported": REPORTED, "subtle": SUBTLE, "shipped": SHIPPED, "further": FURTHER}
-GROUPS |= {"missed": MISSED, "controls": CONTROLS}
+GROUPS |= {"missed": MISSED, "sharded": SHARDED, "controls": CONTROLS}
 BY_NAME = {fault.name: fault for group in GROUPS.values() for fault in group}
 
 # A regular expression for the code of each fault's line: the one that computes the wrong value or, where the patch
