@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from paddle.distributed.fleet.meta_parallel import PipelineLayer, SharedLayerDesc
+
+from alignment.capture.stages import Stages
 
 
 def whole_names(model: Any, natives: Iterable[str]) -> dict[str, str]:
@@ -21,6 +23,32 @@ def whole_names(model: Any, natives: Iterable[str]) -> dict[str, str]:
             staged, single = staged.rpartition(".")[0], single.rpartition(".")[0]
             names[staged] = single
     return names
+
+
+def shared_weights(pipeline: PipelineLayer, names: Mapping[str, str], stages: Stages) -> dict[str, str]:
+    """A later stage's copy of a shared weight takes the name that the first gives it, as a tied weight has one name."""
+    natives = {id(tensor): native for native, tensor in pipeline.named_parameters()}
+    shared = (each for each in pipeline._layers_desc if isinstance(each, SharedLayerDesc))
+    copies = {}
+    for key, attribute in {(each.layer_name, name) for each in shared for name in each.shared_weight_attr}:
+        layer = pipeline.shared_layers[key] if key in pipeline.shared_layers else None  # noqa: SIM401 (it has no `get`)
+        if not (native := natives.get(id(getattr(layer, attribute, None)))):
+            continue
+        topic = f"shared/{key}/{attribute}"
+        if pipeline._stage_id == min(_stages_of(pipeline, key)):
+            stages.tell(topic, 0, None, names.get(native, native))
+        elif first := stages.heard(topic, 0, None):
+            copies[native] = first
+    return copies
+
+
+def _stages_of(pipeline: PipelineLayer, key: str) -> list[int]:
+    """The stage of each use of a shared layer."""
+    return [
+        pipeline.get_stage_from_index(index)
+        for index, layer in enumerate(pipeline._layers_desc)
+        if isinstance(layer, SharedLayerDesc) and layer.layer_name == key
+    ]
 
 
 def _chunks(pipeline: PipelineLayer) -> int:
@@ -48,9 +76,5 @@ def earlier_uses(pipeline: PipelineLayer, native: str) -> int:
     kind, _, rest = native.partition(".")
     if kind != "shared_layers" or hasattr(pipeline, "_pp_to_single_mapping"):  # that gives each use its own name
         return 0
-    stages = [
-        pipeline.get_stage_from_index(index)
-        for index, layer in enumerate(pipeline._layers_desc)
-        if isinstance(layer, SharedLayerDesc) and layer.layer_name == rest.partition(".")[0]
-    ]
+    stages = _stages_of(pipeline, rest.partition(".")[0])
     return stages.index(pipeline._stage_id) if stages else 0

@@ -108,7 +108,10 @@ class PaddleStack(Stack):
 
     def renumbered(self) -> Mapping[str, str]:
         natives = (*self.modules, *(name for name, _ in (*self.model.named_parameters(), *self.model.named_buffers())))
-        return paddle_pipeline.whole_names(self.model, natives)
+        names = paddle_pipeline.whole_names(self.model, natives)
+        if self.stages and self.model is self.pipeline:
+            names |= paddle_pipeline.shared_weights(self.model, names, self.stages)
+        return names
 
     def virtual_stage(self, chunk: int) -> int:
         return 0 if self.pipeline is None else paddle_pipeline.virtual_stage(self.pipeline, chunk)
