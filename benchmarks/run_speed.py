@@ -28,6 +28,7 @@ from alignment.launch.setup import Environment
 ROOT = Path(__file__).resolve().parents[1]
 README = ("glm52", "--set", "train.steps=2", "--set", "sides.paddle.patch=examples/wrong_epsilon.py")
 GLM_CASES = ("glm45_air", "glm45_air_ep2", "glm52", "glm52_bf16", "glm52_ep2_pp2", "glm52_fp32", "glm52_tp2_sp")
+GLM_CASES += ("glm52_production",)
 # A run's arguments and its exit status. Between them they cover one rank and several, lifted and native.
 BOTH_WAYS = {
     "the README's run": (README, 1),
