@@ -59,9 +59,13 @@ class Resume:
             session.note(f"the optimizer's step count went from {self._count} to {count} in one step")
         if options.save_to and step == options.last_step and step + 1 in options.state_steps:
             stack, prefix = session.stack, session.recorder.prefix
-            place = {"rank": stack.rank, "world_size": stack.world_size, "stage": stack.stage}
+            place: dict[str, Any] = {"rank": stack.rank, "world_size": stack.world_size, "stage": stack.stage}
             writer = DumpWriter(
-                Path(options.out, layout.SAVED), **place, run=options.run, digests_only=options.digests_only
+                Path(options.out, layout.SAVED),
+                **place,
+                run=options.run,
+                digests_only=options.digests_only,
+                sketch=options.sketch,
             )
             self._saved = Recorder(stack.adapter, writer, dataclasses.replace(options, steps=None), prefix=prefix)
             self._saved.step = step + 1

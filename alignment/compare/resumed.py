@@ -31,6 +31,9 @@ def change_in_loading(dump: Dump, key: Key) -> Row | None:
     saved, loaded = dump.saved.get(key), dump.tensors.get(key)
     if not (saved and loaded) or (saved.digests and saved.digests == loaded.digests):
         return None
+    weight = dump.tensors.get(key._replace(kind="weight"))
+    if key.kind == "master" and dump.info.get("isolated") and weight and weight.dtype == loaded.dtype:
+        return None  # the weight is its own master, and isolation has overwritten it since it was loaded
     if saved.shape != loaded.shape:
         return Row(key, "diverged", math.nan, math.nan)
     row = judge_values(saved, loaded, next(distances([(saved, loaded)])), 0.0, ("saved", "loaded"))

@@ -78,12 +78,12 @@ def runs(tmp_path):
     def unbroken(side="whole", with_state=(3,)):
         return Process(folder(), fresh()).train((1, 2, 3), with_state).finish(side=side)
 
-    def parts(side="broken", load=None, leave_out=lambda key: False, later=(3,)):
+    def parts(side="broken", load=None, leave_out=lambda key: False, later=(3,), **info):
         first = Process(folder(), fresh()).train((1, 2))
         (saved := Process(first.writer.directory / layout.SAVED, first.state)).record_state(3)
         saved.finish()
         second = Process(folder(), loaded(first.state, load), leave_out).train(later, (3,))
-        return first.finish(side=side, has_saved_state=True), second.finish(side=side, resumed_at=3)
+        return first.finish(side=side, has_saved_state=True, **info), second.finish(side=side, resumed_at=3)
 
     def resumed(*args, **options):
         """As a case does it."""

@@ -72,6 +72,13 @@ def test_a_restarted_command_with_other_weights_fails_and_no_side_is_blamed(cli,
     assert (finding["name"], finding["cause_kind"], finding["sides_at_fault"]) == ("weights", "unknown", [])
 
 
+def test_an_isolated_side_is_not_blamed_for_the_weights_that_it_was_given(cli, runs):
+    """A wide weight is its own master, which is recorded after isolation has passed on the reference's."""
+    wrong = runs.resumed("left", LOADS["weights not loaded"][0])
+    given = runs.resumed("right", lambda saved, fresh: {"master": fresh.weight}, isolated=True)
+    assert only_finding(cli("diff", wrong, given, "--json"))["sides_at_fault"] == ["left"]
+
+
 def test_a_lost_step_count(cli, runs):
     finding = only_finding(cli("diff", runs.unbroken(), runs.resumed(load=lambda *_: {"count": 0}), "--json"))
     assert finding["name"] == STATE and "step count is 0, and should be 2" in finding["cause"]

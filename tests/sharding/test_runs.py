@@ -12,6 +12,7 @@ pytestmark = pytest.mark.stack
 
 PATCHES = Path(__file__).parents[2] / "benchmarks/faults/patches"
 SHARDED = {"parallel": {"dp": 2, "sharded_optimizer": True}, "train": {"resume_after": 1}}
+OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
 GLM = {"tiny": "glm_moe_dsa", "num_hidden_layers": 2}
 
 
@@ -39,7 +40,8 @@ def run(cli, tmp_path):
     ids=["megatron", "fsdp2"],
 )
 def test_it_aligns_with_paddles_stage_1(run, cli, tmp_path, model, backends):
-    result = run(model, *({"backend": backend, **SHARDED} for backend in backends))
+    torch, paddle = ({"backend": backend, **SHARDED} for backend in backends)
+    result = run(model, torch | {"options": OVERLAP if "megatron" in backends else {}}, paddle)
     assert result["passed"], result["error"] or result["findings"]
     assert result["precision"] == "lifted" and result["max_error"] < 1e-10
     for side in result["sides"]:

@@ -14,8 +14,9 @@ from alignment.spec.job import Job
 
 
 @contextlib.contextmanager
-def resuming(job: Job, args: Any, *state: Any) -> Iterator[None]:
-    """Around the steps. `state` is the wrapped chunks, the optimizer and the scheduler."""
+def resuming(job: Job, args: Any, chunks: list[Any], optimizer: Any, scheduler: Any) -> Iterator[None]:
+    """Around the steps."""
+    state = chunks, optimizer, scheduler
     if job.load_from:
         args.mcore_model, args.finetune = str(job.load_from), False
         with done_by("ms-swift", "load the checkpoint that it saved"):
@@ -23,6 +24,8 @@ def resuming(job: Job, args: Any, *state: Any) -> Iterator[None]:
     yield
     if job.save_to:
         with done_by("ms-swift", "save a checkpoint"):
+            if swift_utils.should_disable_forward_pre_hook(args):  # the last step's weights are not gathered yet
+                swift_utils.disable_forward_pre_hook(chunks)
             swift_utils.save_mcore_checkpoint(args, *state, iteration=job.last_step, output_dir=str(job.save_to))
 
 
