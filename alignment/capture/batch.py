@@ -14,7 +14,6 @@ from alignment.capture.recorder import AS_IT_IS, Recorder, View
 from alignment.capture.stack import Stack
 from alignment.dump.dtypes import is_float
 from alignment.pairing.sites import BATCH_FIRST, Site
-from alignment.spec.token_map import Document, documents_by_position
 
 _IDS, _MASK = "input_ids", "attention_mask"
 
@@ -23,9 +22,9 @@ def fields_of(stack: Stack, call: Call) -> dict[str, Any]:
     """The integer tensors among a model's arguments that are part of a batch. The first argument counts as the ids."""
     args, kwargs = call
     given = dict(args[0]) if args and isinstance(args[0], Mapping) else dict(zip(_names(stack), args, strict=False))
-    given |= kwargs
+    given.update(kwargs)
     if args and type(args[0]) is tuple:
-        given |= stack.named_inputs(args[0])
+        given.update(stack.named_inputs(args[0]))
     elif args and not isinstance(args[0], Mapping):
         given.setdefault(_IDS, args[0])
     adapter = stack.adapter
@@ -38,15 +37,6 @@ def fields_of(stack: Stack, call: Call) -> dict[str, Any]:
 def _names(stack: Stack) -> list[str]:
     parameters = inspect.signature(type(stack.root).forward.__get__(stack.root)).parameters.values()
     return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-
-
-def documents_in(recorder: Recorder, fields: dict[str, Any], *, known: bool) -> list[list[Document]] | None:
-    """Those in each row, if the rows are `known` to be packed or the positions start again within one."""
-    positions = fields.get("position_ids")
-    if positions is None or tuple(positions.shape) != tuple(next(iter(fields.values())).shape):
-        return None
-    found = documents_by_position(recorder.values(positions))
-    return found if known or any(each.real for row in found or () for each in row[1:]) else None
 
 
 def record_batch(recorder: Recorder, fields: dict[str, Any], call: Call, batches: str) -> Call:

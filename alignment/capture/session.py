@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from alignment.capture.adapter import Call
-from alignment.capture.batch import documents_in, fields_of, record_batch
+from alignment.capture.batch import fields_of, record_batch
 from alignment.capture.buffers import UnrecordedBuffers, note_about
 from alignment.capture.copies import marked
+from alignment.capture.documents import token_map
 from alignment.capture.float_data import wide_data
 from alignment.capture.isolation import Reference, open_reference
 from alignment.capture.objective import Objective
@@ -31,11 +32,9 @@ from alignment.dump.checkpoint import open_checkpoint
 from alignment.dump.classes import OPTIMIZER, Definition, write_classes
 from alignment.dump.writer import DumpWriter
 from alignment.errors import AlignError
-from alignment.pairing.padding import LOOKS_AHEAD
 from alignment.pairing.pairer import Pairer
 from alignment.patches import registry as patches
 from alignment.spec.capture import CaptureOptions
-from alignment.spec.token_map import Document, TokenMap
 
 _NARROW = ("bfloat16", "float16")
 
@@ -160,7 +159,7 @@ class Session:
         recorder.has_token_losses |= stack.takes_shifted_labels  # on every stage of a pipeline
         self.rows = taps.tokens.rows = self._rows(stack, fields, call)
         if len(self.rows) == 2:
-            recorder.tokens = self._token_map(stack, fields, call) if self.merged else None
+            recorder.tokens = token_map(self, stack, fields, call) if self.merged else None
             self.info.setdefault("padded_length", recorder.tokens.whole[1] if recorder.tokens else self.rows[1])
         if fields:
             return record_batch(recorder, fields, call, self.options.batches if self.merged else "")
@@ -174,21 +173,6 @@ class Session:
         elif stages and not rows:
             rows = tuple(stages.heard("rows", recorder.step, recorder.micro) or ())
         return rows
-
-    def _token_map(self, stack: Stack, fields: dict[str, Any], call: Call) -> TokenMap | None:
-        recorder, stages, (rows, length) = self.recorder, stack.stages, self.rows
-        held = stack.documents(call)
-        if not held and stack.context.ranks == 1:
-            held = documents_in(recorder, fields, known=self.options.packed)
-            if stages and held and not recorder.writer.virtual_stage:
-                stages.tell("documents", recorder.step, recorder.micro, held)
-            elif stages and not fields and (told := stages.heard("documents", recorder.step, recorder.micro)):
-                held = [[Document(*each) for each in row] for row in told]
-        if held:
-            self.info |= {"packed": True, LOOKS_AHEAD: stack.looks_ahead()}
-            return TokenMap.of(held, stack.context, packed=True)
-        whole = Document(*[length * stack.context.ranks] * 2)
-        return TokenMap.of([[whole]] * rows, stack.context, packed=False) if stack.context.ranks > 1 else None
 
     def _return_here_in_backward(self, taps: Taps, result: Any) -> None:
         """Schedules interleave the passes of several microbatches, and a recomputation has to find its own."""

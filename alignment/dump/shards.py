@@ -33,6 +33,8 @@ def _lengths(tensor: Tensor, tokens: int, where: object) -> Shape:
         lengths[piece.offset[0]] = max(lengths[piece.offset[0]], piece.offset[1] + piece.shape[1])
     if sum(lengths) != tokens:
         raise AlignError(f"{where}: {tensor.key} has a gap: ranks wrote {sum(lengths):,} of {tokens:,} tokens")
+    if max(lengths) != tensor.shape[1]:
+        raise AlignError(f"{where}: {tensor.key} is packed, but no row has its length of {tensor.shape[1]:,}")
     return tuple(lengths)
 
 

@@ -20,7 +20,8 @@ _COMMAND_OPTIONS = ("te_off", "pad_multiple", "names")
 def job_of(plan: Plan, name: str, inputs: Path, out: Path, device: str) -> Job:
     side, precision = plan.sides[name], plan.case.precision
     own = plan.loaded.recipes.get(name)
-    options = {"options": own.keys if own else side.side.options, "keep_bits": False, "packed": side.recipe.packing}
+    packs = side.recipe.packing and not own  # a recipe's own keys decide
+    options = {"options": own.keys if own else side.side.options, "keep_bits": False, "packed": packs}
     return Job(
         **dataclasses.asdict(side.selection),
         **(_command_options(plan, name) if side.side.command else options),

@@ -212,7 +212,7 @@ LINES = {
     "objective_doubled": r"objective \* 2",
     "betas_in_float32": r"np\.float32|beta[12]",
     "coupled_decay": r"grad \+ decay",
-    "context_gradients_unsummed": r"parts",
+    "context_gradients_unsummed": r"tensor_parallel_output_grad",
     "context_own_slice_only": r"hidden_keys|isin",
     "packed_heads_first": r"by_head",
     "one_part_in_a_million": r"1 \+ 1e-6",
