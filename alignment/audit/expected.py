@@ -92,5 +92,5 @@ class _Places:
                 values[row] = 0  # further padding gets no gradient
             elif kept is not None and (self._judged or self._variation.has_other_tokens):
                 box[0] = slice(0, max(0, int(kept[key.micro, row]) - self._lookahead(key.name)))
-            values[(row, *box)] = theirs[tuple(box)]
+            values[row, ...][tuple(box)] = theirs[tuple(box)]
         return like(own, values)

@@ -34,11 +34,12 @@ def check(subject: Subject, name: str, variation: Variation, policy: Policy) -> 
     def judged(run: Dump) -> tuple[Dump, Dump, list[Row]]:
         should = expect(run, judged=True)
         is_layout = variation.plain.parallel != variation.varied.parallel
-        pair = [_named(dump, side, should, is_layout) for dump, side in zip((should, run), _RUNS, strict=True)]
-        rows = [row for row in judge(*pair) if variation.rows is None or row.key.phase != "load"]
-        return pair[0], pair[1], policy.apply(rows)
+        wanted, found = _named(should, _RUNS[0], should, is_layout), _named(run, _RUNS[1], should, is_layout)
+        rows = [row for row in judge(wanted, found) if variation.rows is None or row.key.phase != "load"]
+        return wanted, found, policy.apply(rows)
 
-    *pair, rows = judged(varied)
+    wanted, found, rows = judged(varied)
+    pair = wanted, found
     if not any(row.key.micro is not None and row.key.phase == "forward" for row in rows):
         raise NotApplicableError("no activation has its rows and tokens on its first two axes")
     checked = Checked(rows, detail=variation.detail)

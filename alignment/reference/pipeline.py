@@ -35,9 +35,9 @@ def keep_own_stage(model: CausalLM) -> None:
     model.shares_embedding = bool(model.mtp_depth) or decoder.lm_head.weight is table
     table.is_firstly_shared = is_first  # Paddle's tag for the copy that counts in the gradient norm
     if not (is_first or (is_last and model.shares_embedding)):
-        decoder.embedding = None
+        decoder.embedding = None  # type: ignore[assignment]
     if not is_last:
-        decoder.norm = decoder.lm_head = None
+        decoder.norm = decoder.lm_head = None  # type: ignore[assignment]
     if all(each.stop_gradient for each in model.parameters()):
         raise AlignError(f"pipeline stage {stage.rank} has nothing to train, which Paddle's engine cannot run")
     for parameter in model.parameters():  # the engine copies all others from the first data-parallel rank
