@@ -14,7 +14,7 @@ from alignment.compare.parameters import proven_absent
 from alignment.compare.policy import BitWaiver, Policy
 from alignment.compare.scalar_drift import judge_allowing_drift
 from alignment.compare.step_size import hidden_settings
-from alignment.compare.values import Names
+from alignment.compare.values import Sides
 from alignment.compare.verdict import Comparison, decide
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor
@@ -92,7 +92,7 @@ def _limit_gaps(a: Dump, result: Result) -> Iterator[str]:
         )
 
 
-def _doubts(a: Dump, b: Dump, rows: Sequence[Row], names: Names, limit: float | None) -> Iterator[str]:
+def _doubts(a: Dump, b: Dump, rows: Sequence[Row], names: Sides, limit: float | None) -> Iterator[str]:
     """Each reason why agreement among the compared tensors would not be a pass."""
     yield from (part.text for dump in (a, b) for part in dump.left_out if part.matters)
     shared = [tensor for key, tensor in a.tensors.items() if key in b.tensors]

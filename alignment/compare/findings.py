@@ -17,11 +17,11 @@ from alignment.compare.policy import KnownDivergence, size_of
 from alignment.compare.shares import is_derived, is_share
 from alignment.compare.tree import BATCH, OPTIMIZER, ModuleTree, Origin, group, optimizer_part
 from alignment.compare.upstream import Upstream
+from alignment.compare.values import Sides
 from alignment.dump.keys import PARAMETER_KINDS, SUMMARY_KINDS, Key
 from alignment.dump.model import Dump
 from alignment.result import Finding, Row
 
-Sides = tuple[str, str]
 # Without isolation all but the first finding may be mere consequences, so a few are enough.
 _MOST_UNISOLATED = 12
 

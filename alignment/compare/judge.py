@@ -29,7 +29,7 @@ from alignment.compare.loose_biases import excuse_loose_biases
 from alignment.compare.parameters import proven_absent
 from alignment.compare.resumed import judge_resumed
 from alignment.compare.updates import Updates, as_held_by
-from alignment.compare.values import Names, Pair, both, distances, failed, judge_values, one_algorithm
+from alignment.compare.values import Sides, TensorPair, both, distances, failed, judge_values, one_algorithm
 from alignment.dump.dtypes import is_float
 from alignment.dump.keys import PARAMETER_KINDS, PHASES, SUMMARY_KINDS, Key
 from alignment.dump.model import Dump, Tensor
@@ -59,13 +59,13 @@ def judge(reference: Dump, other: Dump, limit: Limit | None = None, *, excuse_ze
     ]
 
 
-def side_names(reference: Dump, other: Dump) -> Names:
+def side_names(reference: Dump, other: Dump) -> Sides:
     """The names that the dumps give their sides, or A and B where those would not tell them apart."""
     a, b = (str(dump.info.get("side") or "") for dump in (reference, other))
     return (a, b) if a and b and a != b else ("A", "B")
 
 
-def comparable(a: Tensor, b: Tensor) -> Pair | None:
+def comparable(a: Tensor, b: Tensor) -> TensorPair | None:
     """The two in one shape, cropped to the shorter sequence if need be; None if their shapes differ otherwise."""
     if a.shape == b.shape:
         return a, b
@@ -100,7 +100,7 @@ def _merged_keys(reference: Dump, other: Dump) -> list[Key]:
     return sorted(keys, key=lambda key: (key.step, PHASES.index(key.phase)))
 
 
-def _judge_pairs(pairs: list[Pair], limit: Limit, names: Names, precision: str) -> dict[Key, Row]:
+def _judge_pairs(pairs: list[TensorPair], limit: Limit, names: Sides, precision: str) -> dict[Key, Row]:
     fitted = [comparable(a, b) for a, b in pairs]
     measured = distances([pair for pair in fitted if pair])
     # The batch reports unequal lengths once for all. Where it was not captured, cropping must not hide them.
@@ -139,7 +139,7 @@ def _dtypes_must_match(a: Tensor, b: Tensor, precision: str) -> bool:
 
 
 def _judge_copies(
-    dumps: tuple[Dump, Dump], pairs: list[Pair], rows: dict[Key, Row], limit: Limit, names: Names
+    dumps: tuple[Dump, Dump], pairs: list[TensorPair], rows: dict[Key, Row], limit: Limit, names: Sides
 ) -> None:
     """Fail a replicated tensor whose copies differ between ranks."""
     copies = [

@@ -14,14 +14,14 @@ import numpy as np
 from alignment.compare.measure import measure
 from alignment.compare.sketches import typical_size
 from alignment.compare.updates import MOST_STEPS_APART, learning_rate
-from alignment.compare.values import Names, judge_values
+from alignment.compare.values import Sides, judge_values
 from alignment.compare.views import view_of
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump
 from alignment.result import Row
 
 
-def excuse_loose_biases(reference: Dump, other: Dump, rows: dict[Key, Row], names: Names) -> Iterator[Row]:
+def excuse_loose_biases(reference: Dump, other: Dump, rows: dict[Key, Row], names: Sides) -> Iterator[Row]:
     """New rows for such biases, and for the activations that agree once their difference is taken off."""
     biases: dict[int, list[Key]] = {}
     for key, row in rows.items():
@@ -61,7 +61,7 @@ def _is_near(bias: Key, activation: Key) -> bool:
     return activation.kind in ("input", "output") and activation.name.split(".")[: len(parent)] == parent
 
 
-def _without(bias: Key, row: Row, reference: Dump, other: Dump, names: Names) -> Row | None:
+def _without(bias: Key, row: Row, reference: Dump, other: Dump, names: Sides) -> Row | None:
     (a, b), (ours, theirs) = ([dump.tensors[key] for dump in (reference, other)] for key in (row.key, bias))
     if a.shape != b.shape or a.shape[-1:] != ours.shape or not (ours.has_values and theirs.has_values):
         return None

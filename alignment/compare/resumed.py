@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from alignment.compare.cancellation import model_dtypes
 from alignment.compare.limits import LIMITS, shared_precision
 from alignment.compare.updates import has_float32_scalars, scalar_rounding
-from alignment.compare.values import Names, distances, judge_values
+from alignment.compare.values import Sides, distances, judge_values
 from alignment.dump.keys import STATE_KINDS, Key
 from alignment.dump.model import Dump, Tensor
 from alignment.result import Row
@@ -42,7 +42,7 @@ def change_in_loading(dump: Dump, key: Key) -> Row | None:
     return Row(key, "diverged", row.rel_l2, row.rel_max, 0.0, row.worst_index)
 
 
-def judge_resumed(reference: Dump, other: Dump, rows: Mapping[Key, Row], names: Names) -> Iterator[Row]:
+def judge_resumed(reference: Dump, other: Dump, rows: Mapping[Key, Row], names: Sides) -> Iterator[Row]:
     """New rows, of which a later one replaces an earlier one. `rows` compare the sides."""
     dumps = reference, other
     unequal = [row for key, row in rows.items() if key.kind in STATE_KINDS and row.status == "diverged"]

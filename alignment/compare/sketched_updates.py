@@ -11,11 +11,10 @@ import math
 from collections.abc import Sequence
 
 from alignment.compare.sketches import MOST_DOMINANCE, Estimate, share, too_near, worst
+from alignment.compare.values import TensorPair
 from alignment.dump.model import Tensor
 from alignment.dump.sketch.merge import Merged, length, merged_sketch
 from alignment.result import Row
-
-Pair = tuple[Tensor, Tensor]
 
 # Adam turns an element's step around where the gradient is smaller than its error. Where gradients differ by e, that
 # is a share of about e of the elements, and so about 2 sqrt(e) of the change's norm. Twice that is allowed.
@@ -25,7 +24,7 @@ _FEW_TURNED = 3.0  # learning rates: two elements that were turned around
 _SYSTEMATIC = 0.3
 
 
-def gradient_error(history: Sequence[Pair], limit: float, *, complete: bool) -> float:
+def gradient_error(history: Sequence[TensorPair], limit: float, *, complete: bool) -> float:
     """The largest relative difference between the sides' gradients.
 
     If gradients were not captured, the change may differ by the square root of the limit, as in a full comparison.
@@ -39,7 +38,9 @@ def gradient_error(history: Sequence[Pair], limit: float, *, complete: bool) -> 
     return max(errors)
 
 
-def judge_change(row: Row, starts: Pair, ends: Pair, limit: float, stored: float, noise: float, rate: float) -> Row:
+def judge_change(
+    row: Row, starts: TensorPair, ends: TensorPair, limit: float, stored: float, noise: float, rate: float
+) -> Row:
     """`stored` is the rounding of a weight as a share of it, and `noise` the relative error of the gradients."""
     sketches = [sketch for each in (*starts, *ends) if (sketch := merged_sketch(each))]
     if len(sketches) < 4:

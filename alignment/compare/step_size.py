@@ -15,7 +15,7 @@ import numpy as np
 from alignment.compare.sketched_updates import weight_and_change
 from alignment.compare.sketches import typical_size
 from alignment.compare.updates import learning_rate, setting_of, start_of, stored_dtype, weight_rounding
-from alignment.compare.values import Names, both
+from alignment.compare.values import Sides, both
 from alignment.dump.dtypes import is_float, roundoff
 from alignment.dump.keys import Key
 from alignment.dump.model import Dump, Tensor, slabs
@@ -60,7 +60,7 @@ def hides_decay(dump: Dump, decay: float) -> bool:
     return max(filter(None, rates), default=0.0) * decay < 2 * min(weight_rounding(each.dtype) for each in updates)
 
 
-def hidden_settings(a: Dump, b: Dump, names: Names) -> Iterator[Finding]:
+def hidden_settings(a: Dump, b: Dump, names: Sides) -> Iterator[Finding]:
     """Settings that the optimizers report to differ, where agreeing weights cannot prove that it does not matter."""
     updates = updates_of(a)
     if all(each.dtype == "float64" for each in updates):

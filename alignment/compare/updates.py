@@ -27,12 +27,12 @@ from alignment.compare.limits import LIMITS, Limit
 from alignment.compare.measure import SLAB_ELEMENTS
 from alignment.compare.sketched_updates import gradient_error, judge_change
 from alignment.compare.update_drift import SAMPLE, SharedDrift, shared_drift
+from alignment.compare.values import TensorPair
 from alignment.dump.dtypes import is_float, roundoff
 from alignment.dump.keys import PARAMETER_KINDS, Key
 from alignment.dump.model import Dump, Shape, Slab, Tensor, slabs
 from alignment.result import Row
 
-Pair = tuple[Tensor, Tensor]
 Apart = Callable[[Slab], np.ndarray]  # the relative difference between the sides' gradients, by element
 
 # Each side rounds the weight after the decay and after the step, and rounds the decay's factor by half as much.
@@ -161,7 +161,7 @@ class Updates:
         within = max(rel_l2, rel_max) <= limit
         return Row(key, "rounding" if within else "diverged", rel_l2, rel_max, limit, excess.worst, rule="change")
 
-    def _history(self, key: Key) -> list[Pair]:
+    def _history(self, key: Key) -> list[TensorPair]:
         """Both sides' gradients in this step and in the unbroken run of steps before it."""
         history, shape = [], self._dumps[0].tensors[key].shape
         for step in range(key.step, max(0, key.step - _HISTORY), -1):
@@ -171,7 +171,7 @@ class Updates:
             history.append((a, b))
         return history
 
-    def _excess(self, starts: Pair, ends: Pair, apart: Apart, stored: float, rate: float) -> _Excess | None:
+    def _excess(self, starts: TensorPair, ends: TensorPair, apart: Apart, stored: float, rate: float) -> _Excess | None:
         """None where a weight was not finite before the step."""
         total = _Excess()
         for slab in slabs(ends[0].shape, SLAB_ELEMENTS):
@@ -197,7 +197,7 @@ class Updates:
         return total
 
 
-def _drift(starts: Pair, ends: Pair, apart: Apart, stored: float, limit: float) -> SharedDrift | None:
+def _drift(starts: TensorPair, ends: TensorPair, apart: Apart, stored: float, limit: float) -> SharedDrift | None:
     slab = next(slabs(ends[0].shape, SAMPLE))
     before, their_before, after, their_after = (_read(each, slab) for each in (*starts, *ends))
     ours, theirs = after - before, their_after - their_before
@@ -213,7 +213,7 @@ def _norm(values: np.ndarray) -> float:
     return peak * math.sqrt(float(np.square(values / peak).sum())) if peak else 0.0
 
 
-def _relative_difference(history: Sequence[Pair], slab: Slab) -> np.ndarray:
+def _relative_difference(history: Sequence[TensorPair], slab: Slab) -> np.ndarray:
     """For each element, how far the sides' gradients so far are apart, as a share of their size."""
     gap = size = np.zeros(1)
     with np.errstate(all="ignore"):

@@ -18,21 +18,21 @@ from alignment.dump.dtypes import roundoff
 from alignment.dump.model import Tensor, slabs
 from alignment.result import Row
 
-Pair = tuple[Tensor, Tensor]
-Names = tuple[str, str]
+TensorPair = tuple[Tensor, Tensor]
+Sides = tuple[str, str]
 
 _DRIFT_ROUNDINGS = 1.5  # a constant that one side rounds, and some more for those of earlier modules
 _HIDDEN = 4  # a tensor that fails anyway is described by its rest, if that is this many times worse
 
 
-def distances(pairs: Sequence[Pair]) -> Iterator[Distance | None]:
+def distances(pairs: Sequence[TensorPair]) -> Iterator[Distance | None]:
     """None for a pair of which only digests or sketches are known, and the digests do not prove it equal."""
     wanted = [(a.has_values and b.has_values) or known_identical(a, b) for a, b in pairs]
     found = iter(measure_all([pair for pair, want in zip(pairs, wanted, strict=True) if want]))
     return (next(found) if want else None for want in wanted)
 
 
-def judge_values(a: Tensor, b: Tensor, distance: Distance | None, limit: float, names: Names) -> Row:
+def judge_values(a: Tensor, b: Tensor, distance: Distance | None, limit: float, names: Sides) -> Row:
     if distance is None:
         return judge_sketches(a, b, limit) or _judge_digests(a, b, limit, names)
     if any(distance.nonfinite):
@@ -52,7 +52,7 @@ def judge_values(a: Tensor, b: Tensor, distance: Distance | None, limit: float, 
     return row
 
 
-def both(a: object, b: object, names: Names) -> str:
+def both(a: object, b: object, names: Sides) -> str:
     return f"{a} on {names[0]}, {b} on {names[1]}"
 
 
@@ -72,7 +72,7 @@ def _judge_distance(a: Tensor, distance: Distance, limit: float) -> Row:
     )
 
 
-def _judge_drift(row: Row, a: Tensor, b: Tensor, names: Names) -> Row:
+def _judge_drift(row: Row, a: Tensor, b: Tensor, names: Sides) -> Row:
     """The default limit of a 16-bit type is several roundings. Rounding does not push all elements one way that far."""
     rounding = max(roundoff(a.dtype), roundoff(b.dtype))
     floor = _DRIFT_ROUNDINGS * rounding
@@ -90,7 +90,7 @@ def _judge_drift(row: Row, a: Tensor, b: Tensor, names: Names) -> Row:
     return row
 
 
-def _judge_rest(a: Tensor, b: Tensor, cut: Cut, limit: float, names: Names) -> Row | None:
+def _judge_rest(a: Tensor, b: Tensor, cut: Cut, limit: float, names: Sides) -> Row | None:
     """None where the rest is zero but for the rounding of the larger values."""
     rest = rest_of(a, a, cut.size), rest_of(b, a, cut.size)
     distance = measure(*rest)
@@ -103,7 +103,7 @@ def _judge_rest(a: Tensor, b: Tensor, cut: Cut, limit: float, names: Names) -> R
     return _judge_drift(row, *rest, names)
 
 
-def _judge_nonfinite(a: Tensor, b: Tensor, distance: Distance, limit: float, names: Names) -> Row:
+def _judge_nonfinite(a: Tensor, b: Tensor, distance: Distance, limit: float, names: Sides) -> Row:
     if not same_infinite_mask(a, b):
         row = Row(a.key, "diverged", math.nan, math.nan, limit, distance.worst_index)
         return failed(row, "nonfinite", f"NaN or Inf elements: {both(*distance.nonfinite, names)}")
@@ -113,7 +113,7 @@ def _judge_nonfinite(a: Tensor, b: Tensor, distance: Distance, limit: float, nam
     return row if row.below else row._replace(rule="mask", below=math.inf, detail=row.detail or detail)
 
 
-def _judge_digests(a: Tensor, b: Tensor, limit: float, names: Names) -> Row:
+def _judge_digests(a: Tensor, b: Tensor, limit: float, names: Sides) -> Row:
     row = Row(a.key, "undecided", limit=limit)
     if spoilt := [name for tensor, name in zip((a, b), names, strict=True) if tensor.finite is False]:
         return failed(
@@ -139,7 +139,7 @@ def _judge_printed(a: Tensor, b: Tensor, distance: Distance, limit: float) -> Ro
     return row._replace(status="rounding" if within else "diverged", limit=limit + (slack / scale if scale else 0.0))
 
 
-def _judge_choice(a: Tensor, b: Tensor, names: Names) -> Row:
+def _judge_choice(a: Tensor, b: Tensor, names: Sides) -> Row:
     """As sets along the last axis. The error is the share of rows that differ."""
     differing, worst = 0, None
     for slab in slabs(a.shape, max(SLAB_ELEMENTS, a.shape[-1])):

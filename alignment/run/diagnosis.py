@@ -29,7 +29,7 @@ from alignment.result import Finding, RoutineNote, Row
 from alignment.run.descent import Conditions, trace_origins
 from alignment.run.runner import Request, Runner
 
-Pair = tuple[Dump, Dump]
+DumpPair = tuple[Dump, Dump]
 # A module's own error may be under the limit and still grow past it. Honest float64 noise stays below this too.
 _FAINT_LIMIT = LIFTED_LIMIT / 100
 _TOO_NOISY = 0.25
@@ -70,7 +70,7 @@ class Diagnostician:
         self._reference = runner.plan.sides[reference]
         self._reweigh: tuple[tuple[int, int, float], ...] = ()
         self._drift: ScalarDrift | None = None
-        self._isolations: dict[tuple[int, ...], Pair | AlignError] = {}
+        self._isolations: dict[tuple[int, ...], DumpPair | AlignError] = {}
         self._traceable: list[tuple[list[Finding], Conditions]] = []
         self._labels: Counter[str] = Counter()
 
@@ -89,7 +89,9 @@ class Diagnostician:
         self._descend(diagnosis)
         return diagnosis
 
-    def _may_trace(self, found: list[Finding], reference: Dump, pair: Pair, steps: list[int], at: Precision) -> None:
+    def _may_trace(
+        self, found: list[Finding], reference: Dump, pair: DumpPair, steps: list[int], at: Precision
+    ) -> None:
         self._traceable.append((found, Conditions(reference, dict(zip(self._sides, pair, strict=True)), steps, at)))
 
     def _descend(self, diagnosis: Diagnosis) -> None:
@@ -170,7 +172,7 @@ class Diagnostician:
         if steps[-1] < self._reference.recipe.steps:
             diagnosis.untested.append(f"isolation covered {span(steps)}; a fault that starts later is not named")
 
-    def _judge_isolated(self, pair: Pair, limit: float) -> list[Row]:
+    def _judge_isolated(self, pair: DumpPair, limit: float) -> list[Row]:
         steps = pair[0].steps
         unbroken = [step for position, step in enumerate(steps, 1) if step == position]
 
@@ -294,7 +296,7 @@ class Diagnostician:
         again = Request(self._sides[0], self._unused("late"), lifted, steps[-1], {"steps": tuple(steps)})
         return self._runner.run(again)[0]
 
-    def _isolate(self, reference: Dump, steps: list[int], label: str) -> Pair:
+    def _isolate(self, reference: Dump, steps: list[int], label: str) -> DumpPair:
         """The lifted reference and the other side isolated against it. The same steps are never run twice."""
         if (key := tuple(steps)) not in self._isolations:
             try:

@@ -46,7 +46,7 @@ def run(faults: Sequence[Fault], out: Path, precision: str = "lifted") -> dict[s
 
 
 def shows_in_bfloat16(finding: Finding) -> bool:
-    """Whether an isolated bf16 run would show it with no lifted one: it is no matter of distance, or a large one."""
+    """Whether bf16 alone would show it: the error is large, or the fault is in a shape, a dtype or a choice."""
     errors = [float(finding[name]) for name in ("rel_l2", "rel_max") if finding[name] is not None]
     return not errors or finding["kind"] == "choice" or not max(errors) <= LIMITS["bfloat16"]
 
