@@ -122,7 +122,7 @@ def test_loose_entries_that_cover_most_tensors_are_refused(entries, status):
     findings = [origin(row) for row in rows] if "known" in entries else []
     result = decide(Comparison(rows, rows, findings), Policy(**entries))
     assert result.exit_status == status
-    assert status == 0 or "covers 4 of the 4 names" in result.error
+    assert status == 0 or "cover 4 of the 4 names" in result.error
 
 
 def test_waiving_every_bit_is_refused():

@@ -48,7 +48,7 @@ def in_layers(count):
 
 
 def trace(findings, run):
-    dump = SimpleNamespace(path=Path("nowhere"), tensors={})
+    dump = SimpleNamespace(path=Path("nowhere"), tensors={}, info={})
     conditions = Conditions(dump, {"left": dump, "right": dump}, [1, 2], "lifted")
     trace_origins(SimpleNamespace(run=run), findings, conditions, Request)
 
