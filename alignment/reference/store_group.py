@@ -7,8 +7,11 @@ the first's addresses. It also lacks the batched sends and receives that the sch
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import io
+import os
+import socket
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,16 @@ import paddle
 from paddle.base import core
 
 _COMBINE = {core.ReduceOp.SUM: paddle.add, core.ReduceOp.MAX: paddle.maximum, core.ReduceOp.MIN: paddle.minimum}
+
+
+def _send_without_delay() -> None:
+    """The store writes each request in several pieces, and by default TCP holds the later ones back for 40 ms.
+
+    Paddle does not hand out the store's sockets, so this sets the option on all of the worker's.
+    """
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as found:
+            found.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 class _Finished:
@@ -35,6 +48,7 @@ class StoreGroup:
         self._store, self._key, self._rank, self._size = store, key, rank, size
         self._counts: collections.Counter[tuple[int, int]] = collections.Counter()
         self._batched: list[tuple[paddle.Tensor, int]] = []
+        _send_without_delay()
 
     def name(self) -> str:
         return "STORE"
