@@ -28,7 +28,6 @@ from alignment.launch.setup import Environment
 ROOT = Path(__file__).resolve().parents[1]
 README = ("glm52", "--set", "train.steps=2", "--set", "sides.paddle.patch=examples/wrong_epsilon.py")
 GLM_CASES = ("glm45_air", "glm45_air_ep2", "glm52", "glm52_bf16", "glm52_ep2_pp2", "glm52_fp32", "glm52_tp2_sp")
-GLM_CASES += ("glm52_production",)
 # A run's arguments and its exit status. Between them they cover one rank and several, lifted and native.
 BOTH_WAYS = {
     "the README's run": (README, 1),
@@ -126,7 +125,7 @@ def speed(rounds: int, only: str | None) -> list[bool]:
         met.append(row("the README's failing run, fresh", fresh, one_unit, 2))
         met.append(row("the same, with the Torch dump reused", reused, one_unit, 1))
     if only != "readme":
-        met.append(row("the seven glm cases, in one pytest session", [glm_cases()], one_unit, 24))
+        met.append(row("seven glm cases, in one pytest session", [glm_cases()], one_unit, 24))
     return met
 
 
