@@ -10,8 +10,8 @@ import collections
 import contextlib
 import functools
 import io
-import os
 import socket
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,8 @@ def _send_without_delay() -> None:
 
     Paddle does not hand out the store's sockets, so this sets the option on all of the worker's.
     """
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as found:
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError), socket.fromfd(int(link.name), socket.AF_INET, socket.SOCK_STREAM) as found:
             found.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
