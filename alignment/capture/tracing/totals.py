@@ -16,6 +16,8 @@ def parts_of(value: float, operations: Sequence[Operation], start: int) -> tuple
     for number, each in enumerate(operations[start:], start):
         if each.values is not None and each.values.size == 1 and each.operands and not each.scale:
             by_line.setdefault((each.name, each.lines), {})[number] = float(each.values.item())
+    if _is_multiple(1, value) or _is_multiple(value, 1):  # such as 1/4, which any length or index would fit
+        by_line = {line: found for line, found in by_line.items() if any(each % 1 for each in found.values())}
     for found in sorted(by_line.values(), key=max, reverse=True):
         if _is_multiple(total := sum(found.values()), value) or _is_multiple(value, total):
             return tuple(found)
