@@ -115,6 +115,7 @@ class RecipeKey(BaseModel):
     value: Any = None
     default: bool = False  # the recipe leaves it out
     aligned: Any = None  # the value that would remove the difference; None where changing this side would not
+    also: dict[str, Any] = {}  # other keys that have to change with it; None removes one
 
 
 class Change(BaseModel):

@@ -117,7 +117,9 @@ def problems_of(side: SidePlan, loaded: LoadedCase) -> list[str]:
     assert side.model
     if own := loaded.recipes.get(side.name):
         if side.recipe.resume_after and "resume_after" not in BACKENDS[side.backend].features:
-            return [f"`{BACKENDS[side.backend].workflow}` does not support train.resume_after"]
+            other = next(name for name in loaded.case.sides if name != side.name)
+            hint = f"to resume only the other side, set sides.{other}.train.resume_after"
+            return [f"`{BACKENDS[side.backend].workflow}` does not support train.resume_after; {hint}"]
         is_checked = side.parallel.vpp > 1 and own.has_equal_stages
         return list(pipeline_problems(side.parallel, side.model, side.recipe)) if is_checked else []
     layout = layout_problems(side.parallel, side.model, side.recipe)

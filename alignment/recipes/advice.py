@@ -44,8 +44,13 @@ _KEYS: dict[str, dict[Stack, str]] = {
         ("router_bias_rate", "moe_router_bias_update_rate", "megatron_extra_kwargs.moe_router_bias_update_rate"),
         ("hidden_dropout", "hidden_dropout_prob", "hidden_dropout"),
         ("global_batch_size", "", "global_batch_size"),
+        ("lora_rank", "lora_rank", "lora_rank"),
+        ("lora_alpha", "", "lora_alpha"),
+        ("lora_dropout", "", "lora_dropout"),
     )
 }
+# ms-swift ignores each of these keys while the recipe has the other.
+_OVERRIDDEN_BY = {"lr_warmup_iters": "lr_warmup_fraction", "train_iters": "num_train_epochs"}
 # Only some of a library's model classes have these terms. Any can do without them, so that is what is advised.
 _ONLY_OFF = {"aux_loss_weight", "z_loss_weight", "indexer_loss_weight", "router_bias_rate", "mtp_layers"}
 # The settings whose difference a cause shows. A finding is tied only to those that really differ.
@@ -66,6 +71,7 @@ _BUILT_IN: dict[str, dict[Stack, dict[str, Any]]] = {
     "averaging": {"swift": {"calculate_per_token_loss": False}},
     "clipping": {"swift": {"clip_grad": 0}, "paddle": {"max_grad_norm": 0}},
     "order": IN_ORDER,
+    "last_sample_twice": {"paddle": {"dataset_type": "map", "dataloader_shuffle": False}},
     "auxiliary_loss": {"swift": {"moe_aux_loss_coeff": 0}, "paddle": {"router_aux_loss_coef": 0}},
     "router_bias": {"swift": {"megatron_extra_kwargs.moe_router_bias_update_rate": 0}},
     "loss_gradient_dtype": {"swift": {"cross_entropy_loss_fusion": False}},
@@ -121,6 +127,9 @@ def _topic(finding: Finding, recipes: Mapping[str, Recipe]) -> str:
         return "router_bias"
     if (finding.cause_kind, finding.name, finding.phase) == ("narrow-dtype", "loss", "backward"):
         return "loss_gradient_dtype"
+    paddle = (side for side, each in recipes.items() if each.stack == "paddle")
+    if finding.cause_kind == "repetition" and any(f": {side} repeats" in finding.cause for side in paddle):
+        return "last_sample_twice"
     has_other_terms = any(not same(each.given.get(key, 0), 0) for each in recipes.values() for key in _OTHER_TERMS)
     return "auxiliary_loss" if finding.cause_kind == "term" and not has_other_terms else finding.cause_kind
 
@@ -149,11 +158,12 @@ def _key(difference: Difference, own: Value, recipe: Recipe) -> RecipeKey:
             value=own.value,
             default=is_own and bare not in recipe.given,
             aligned=None if is_fraction or (difference.name in _ONLY_OFF and other) else other,
+            also={overriding: None} if (overriding := _OVERRIDDEN_BY.get(key, "")) in recipe.given else {},
         )
     if plain := re.fullmatch(r"(default )?([\w.]+)", own.source):
         value = recipe.given.get(plain[2], recipe.defaults.get(plain[2], own.value))
         return RecipeKey(key=plain[2], value=value, default=bool(plain[1]))
-    return RecipeKey(key=f"{difference.name} ({own.source})", value=own.value)
+    return RecipeKey(key=f"the resulting {difference.name} ({own.source})", value=own.value)
 
 
 def _built_in(topic: str, recipes: Mapping[str, Recipe]) -> dict[str, RecipeKey]:
@@ -166,7 +176,8 @@ def _built_in(topic: str, recipes: Mapping[str, Recipe]) -> dict[str, RecipeKey]
         bare = {key: key.rpartition(".")[2] for key in wanted}
         now = {key: recipe.given.get(bare[key], recipe.defaults.get(bare[key])) for key in wanted}
         if unmet := [key for key, value in wanted.items() if value is None or not same(now[key], value)]:
-            first, name = unmet[0], unmet[0] + "".join(f" (with {key})" for key in unmet[1:])
+            first, also = unmet[0], {key: wanted[key] for key in unmet[1:] if wanted[key] is not None}
+            name = first + "".join(f" (with {key})" for key in unmet[1:] if key not in also)
             default = bare[first] not in recipe.given
-            keys[side] = RecipeKey(key=name, value=now[first], default=default, aligned=wanted[first])
+            keys[side] = RecipeKey(key=name, value=now[first], default=default, aligned=wanted[first], also=also)
     return keys

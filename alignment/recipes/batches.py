@@ -49,11 +49,17 @@ class _Sample(NamedTuple):
     equal: list[difflib.Match]  # the runs of equal tokens; the last is empty, and marks both ends
 
 
-def compare_batches(a: SideRows, b: SideRows, rows_a_microbatch: int, microbatches: int) -> list[Finding]:
+def compare_batches(
+    a: SideRows, b: SideRows, rows_a_microbatch: int, microbatches: int, *, files_differ: bool = False
+) -> list[Finding]:
+    """`files_differ` says that the two sides' data files are known to have different texts."""
     partners = pair_rows(a.rows, b.rows)
-    samples = [_Sample(i, a.rows[i], b.rows[j], _equal_runs(a.rows[i], b.rows[j])) for i, j in partners.items()]
-    found = [*_order(a, b, partners), *_edits(a, b, samples), *_masks(a, b, samples)]
-    found += [*(each for sample in samples for each in _values(a, b, sample)), *_padding(a, b, rows_a_microbatch)]
+    once = {repr((a.rows[i][:3], b.rows[j][:3])): (i, j) for i, j in reversed(partners.items())}  # epochs repeat them
+    samples = [_Sample(i, a.rows[i], b.rows[j], _equal_runs(a.rows[i], b.rows[j])) for i, j in sorted(once.values())]
+    edits = list(_edits(a, b, samples))
+    found = [*_order(a, b, partners), *(_own_words(edits) if files_differ else edits), *_masks(a, b, samples)]
+    found += [each for sample in samples for each in _values(a, b, sample)]
+    found += _padding(a, b, partners, rows_a_microbatch)
     distinct: dict[object, _Found] = {}
     for each in sorted(found, key=lambda each: each.row):
         distinct.setdefault((each.kind, each.what), each)
@@ -91,6 +97,10 @@ def _order(a: SideRows, b: SideRows, partners: dict[int, int]) -> Iterator[_Foun
         return
     start = _common_length(a.rows[row].tokens, b.rows[row].tokens)
     texts = _excerpt(a.rows[row], start), _excerpt(b.rows[row], start)
+    for side, is_one_behind in ((a, partners.get(row + 1) == row), (b, partners.get(row) == row + 1)):
+        if row and is_one_behind and side.rows[row].tokens == side.rows[row - 1].tokens:
+            yield _Found("repetition", row, f"{side.side} repeats the sample before, so the rest come one late", texts)
+            return
     alone = len(a.rows) - len(partners)
     rest = f"; {alone} of {len(a.rows)} rows are on one side only" if alone else ""
     for keeper, dropper, seen in ((a, b, partners.keys()), (b, a, set(partners.values()))):
@@ -115,7 +125,7 @@ def _edits(a: SideRows, b: SideRows, samples: Sequence[_Sample]) -> Iterator[_Fo
             if (i, j) == (run.a, run.b):
                 pass
             elif x == y:
-                ids = f"{ours.tokens[i : run.a][:3]} on {a.side}, and {theirs.tokens[j : run.b][:3]} on {b.side}"
+                ids = f"{_spelt(ours, i, run.a)} on {a.side}, and {_spelt(theirs, j, run.b)} on {b.side}"
                 yield _Found("tokenizer", number, f"the same text becomes other tokens from token {i}: {ids}", texts)
             elif any(_is_cut(*span) for span in spans):
                 sizes = f"{len(ours.tokens)} tokens on {a.side}, and {len(theirs.tokens)} on {b.side}"
@@ -124,6 +134,16 @@ def _edits(a: SideRows, b: SideRows, samples: Sequence[_Sample]) -> Iterator[_Fo
                 has = f"{_short(x)} on {a.side}, and {_short(y)} on {b.side}"
                 yield _Found("template", number, f"the templates differ at token {i}: {has}", texts, (x, y))
             i, j = run.a + run.size, run.b + run.size
+
+
+def _own_words(edits: Sequence[_Found]) -> Iterator[_Found]:
+    """Where the files differ, an edit in only one sample is in its own text, and not in the template."""
+    counts = Counter(each.what for each in edits)
+    for each in edits:
+        if each.kind == "template" and counts[each.what] == 1:
+            yield each._replace(kind="dataset", cause=each.cause.replace("templates", "samples", 1), what=())
+        else:
+            yield each
 
 
 def _is_cut(side: SideRows, row: Row, start: int, end: int, others: int) -> bool:
@@ -135,14 +155,14 @@ def _is_cut(side: SideRows, row: Row, start: int, end: int, others: int) -> bool
 def _masks(a: SideRows, b: SideRows, samples: Sequence[_Sample]) -> Iterator[_Found]:
     """Each stretch of shared tokens that only one side trains on."""
     found = []
-    for number, ours, theirs, equal in samples:
-        for run in equal:
-            places = [(run.a + k, run.b + k) for k in range(run.size) if run.a + k and run.b + k]
-            flags = [(_is_trained(ours, i), _is_trained(theirs, j), i, j) for i, j in places]
+    for sample in samples:
+        number, ours, theirs, _ = sample
+        for places in _of_equal_text(sample):
+            flags = [(_is_trained(ours, i), _is_trained(theirs, j), i, j) for i, j in places if i and j]
             for (own, other), group in itertools.groupby(flags, key=lambda each: each[:2]):
                 if own != other:
                     stretch = list(group)
-                    (_, _, i, j), text = stretch[0], "".join(ours.texts[each[2]] for each in stretch)
+                    (_, _, i, j), text = stretch[0], "".join(ours.texts[stretch[0][2] : stretch[-1][2] + 1])
                     learns, ignores = (a, b) if own else (b, a)
                     cause = (
                         f"from token {i}, {_short(text)} is in the loss on {learns.side}, and masked on {ignores.side}"
@@ -153,6 +173,18 @@ def _masks(a: SideRows, b: SideRows, samples: Sequence[_Sample]) -> Iterator[_Fo
     # A stretch that recurs is a part of the template. The others are the samples' own words, and count as one.
     counts = Counter(each.what for each in found)
     yield from (each if counts[each.what] > 1 else each._replace(what=each.what[:1]) for each in found)
+
+
+def _of_equal_text(sample: _Sample) -> list[list[tuple[int, int]]]:
+    """The places of the shared tokens, in groups. Text that is only tokenised differently does not end a group."""
+    groups: list[list[tuple[int, int]]] = [[]]
+    i = j = 0
+    for run in sample.equal:
+        if "".join(sample.ours.texts[i : run.a]) != "".join(sample.theirs.texts[j : run.b]):
+            groups.append([])
+        groups[-1] += [(run.a + k, run.b + k) for k in range(run.size)]
+        i, j = run.a + run.size, run.b + run.size
+    return groups
 
 
 def _values(a: SideRows, b: SideRows, sample: _Sample) -> Iterator[_Found]:
@@ -172,9 +204,11 @@ def _values(a: SideRows, b: SideRows, sample: _Sample) -> Iterator[_Found]:
                 return
 
 
-def _padding(a: SideRows, b: SideRows, size: int) -> Iterator[_Found]:
+def _padding(a: SideRows, b: SideRows, partners: dict[int, int], size: int) -> Iterator[_Found]:
     """What each side adds to the longest row of a microbatch, and which token it pads with."""
-    for start in range(0, min(len(a.rows), len(b.rows)), size):
+    starts = range(0, min(len(a.rows), len(b.rows)), size)
+    of_same_samples = [start for start in starts if all(partners.get(i) == i for i in range(start, start + size))]
+    for start in of_same_samples or starts:  # other samples have other lengths, and so may get other padding
         groups = a.rows[start : start + size], b.rows[start : start + size]
         added = [min(len(row.padding) for row in rows) for rows in groups]
         tokens = [{token for row in rows for token in row.padding} for rows in groups]
@@ -198,6 +232,11 @@ def _excerpt(row: Row, at: int) -> str:
     before, after = "".join(row.texts[:at]), "".join(row.texts[at:])
     left = "..." * (len(before) > _BEFORE) + _quoted(before[-_BEFORE:])
     return f"{left} >> {_short(after) if at < len(row.tokens) else '(the row ends)'}"
+
+
+def _spelt(row: Row, start: int, end: int) -> str:
+    """The first tokens of a stretch, each with its text."""
+    return ", ".join(f"{row.tokens[at]} {_quoted(row.texts[at])}" for at in range(start, end)[:3]) or "nothing"
 
 
 def _trained(row: Row, at: int) -> str:

@@ -125,6 +125,9 @@ def _doubt_without_config(name: str, recipes: tuple[Recipe, Recipe]) -> str | No
 def _compare(name: str, a: Settings, b: Settings, report: Report, doubt: str | None) -> None:
     values = {"paddle": a[name], "swift": b[name]}
     unknown = [f"{side} ({value.source})" for side, value in values.items() if value.value in (None, WHOLE_RUN)]
+    if name == "warmup_steps" and all(each.value for each in values.values()):
+        shares = [f"{side} ({each.source})" for side, each in values.items() if isinstance(each.value, str)]
+        unknown += shares if len(shares) == 1 else []  # a share of the run may equal the other side's steps
     if a[name].value is not None and a[name].value == b[name].value:
         report.equal[name] = a[name].value
     elif unknown:

@@ -20,7 +20,7 @@ _BETA = "Adam's bias correction cancels it at step 1, so the weights part at the
 _RATE = "the learning rates differ from this step on"
 _KERNELS = "other kernels are chosen, so the bits differ; the logic does not"
 _DROPOUT = "activations are dropped at different rates"
-_ADAPTER_SCALE = "the adapters are scaled differently; they start at zero, so it shows first in their gradients"
+_ADAPTER_SCALE = "the adapters are scaled differently; while they are still zero, only their gradients show it"
 
 EFFECTS = {
     "tuning": Effect("load", "one side trains adapters, and the other the weights"),
@@ -44,7 +44,8 @@ EFFECTS = {
     "padding_free": Effect("load", "one side joins a microbatch's rows, and the other pads them"),
     "padding": Effect(
         "load",
-        "rows are padded to different multiples, which changes per-token hashes, the indexer's loss and top-k ties",
+        "rows are padded to different multiples, because of the layouts or fp8. That changes per-token hashes and, "
+        "with sparse attention, the indexer's loss and top-k ties",
     ),
     "mtp_layers": Effect("load", "the models differ in their MTP layers, and so in every gradient"),
     "fp8": Effect("forward", "matrix products are computed in different formats"),

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from alignment.locations import RECIPES
+from alignment.locations import AUDIT_SUFFIX, RECIPES
 from alignment.report.wording import blamed, in_recipes
 from alignment.result import Finding, Result
 
@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class _Run:
-    """The `align run` command that gave a result."""
+    """The `align run` or `align audit` command that gave a result."""
 
     words: tuple[str, ...]  # the case, and the flags that other commands share with `run`
     has_file: bool  # False for two recipes
@@ -37,11 +37,13 @@ class _Run:
             words = shlex.split(result.rerun)
         except ValueError:  # a stored result may have been edited
             return None
-        if words[:2] != ["align", "run"]:
+        if words[:2] != ["align", result.command]:
             return None
         if "--gate" in words:
             del words[words.index("--gate") : words.index("--gate") + 2]
-        two_recipes = result.case == RECIPES and len(words) > 3 and not words[3].startswith("-")
+        two_recipes = (
+            result.case.removesuffix(AUDIT_SUFFIX) == RECIPES and len(words) > 3 and not words[3].startswith("-")
+        )
         return cls(tuple(word for word in words[2:] if word != "--no-baseline"), not two_recipes)
 
     @property
@@ -83,7 +85,8 @@ def _accept(result: Result, run: _Run) -> Iterator[Step]:
         entry = "{name: TENSOR, bound: LARGEST_ERROR, reason: WHY}"
         yield _add_entry(run, "to let a tensor differ by rounding", "waive", entry)
     elif first := next((each for each in result.findings if _can_be_known(each, result)), None):
-        entry = f"{{name: {_pattern(first.name)}, cause: {first.cause_kind}, reason: WHY}}"
+        kind = f"audit: {first.audit}" if first.audit else f"cause: {first.cause_kind}"
+        entry = f"{{name: {_pattern(first.name)}, {kind}, reason: WHY}}"
         step = _add_entry(run, f"if the difference in {first.name} is intended", "known", entry)
         if all(state == "matches" for state in first.baseline.values()):
             yield step

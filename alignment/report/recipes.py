@@ -14,8 +14,10 @@ def details(finding: Finding) -> Iterator[tuple[str, str]]:
     width = max(map(len, [*finding.text, *finding.recipe]), default=0) + 1
     for side, text in finding.text.items():
         yield "text", f"{side + ':':{width}} {text}"
+    before = None
     for side, key in finding.recipe.items():
-        yield "recipe", f"{side + ':':{width}} {_advice(key)}"
+        yield "recipe", f"{side + ':':{width}} {_advice(key, before)}"
+        before = key
 
 
 def changes(result: Result) -> Iterator[str]:
@@ -28,10 +30,17 @@ def changes(result: Result) -> Iterator[str]:
         yield from (f"{name}, {reason}: {', '.join(keys)}" for reason, keys in by_reason.items())
 
 
-def _advice(key: RecipeKey) -> str:
+def _advice(key: RecipeKey, before: RecipeKey | None) -> str:
+    """`before` is the other side's key, if its line comes first."""
     now = f"{key.key} is {'not set' if key.value is None else _value(key.value)}"
     now += " (the default)" if key.default and key.value is not None else ""
-    return now if key.aligned is None else f"{now}; to align, set it to {_value(key.aligned)}"
+    if key.aligned is None:
+        return now
+    lead = "to align,"
+    if before and before.aligned is not None:
+        lead = "or instead" if before.aligned == key.value else "also"
+    also = (f"remove {name}" if value is None else f"set {name} to {_value(value)}" for name, value in key.also.items())
+    return " and ".join([f"{now}; {lead} set it to {_value(key.aligned)}", *also])
 
 
 def _value(value: Any) -> str:

@@ -15,6 +15,7 @@ from alignment.result import REPORT_FILE, Finding, Result, RoutineNote
 _IN_FULL = 8
 _MOST_LINES = 60
 _NAMED = 4
+_PROBE = "the verdict stands, but this run is only a probe: its case or its sources are not the pinned ones"
 _BASELINE_WORDS = {"matches": "matches the baseline", "moved": "moved", "moved earlier": "moved before this point"}
 
 
@@ -174,12 +175,10 @@ def _sources(result: Result, verbose: bool) -> Iterator[Line]:
         if verbose or result.passed:
             yield labelled("sources", "exactly the pinned and released sources ran")
     elif verbose:
-        yield labelled("sources", "this run is only a probe, not a test of the pinned and released sources:")
+        yield labelled("sources", f"{_PROBE}:")
         yield from (f"{'':8}  - {blocker}" for blocker in state.blockers)
     elif result.passed:
-        yield labelled(
-            "sources", "this run is only a probe, not a test of the pinned and released sources (-v says why)"
-        )
+        yield labelled("sources", f"{_PROBE} (-v says why)")
 
 
 def _next(result: Result) -> Iterator[Line]:

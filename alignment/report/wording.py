@@ -94,7 +94,9 @@ def audit_summary(result: Result) -> str:
     if sides := " and ".join(dict.fromkeys(name.partition(".")[0] for name in failed)):
         return f"{len(failed)} of {checks} failed, on {sides}"
     unused = "; a `known` entry of the case matches nothing" * bool(result.findings)
-    return f"{checks} passed, on {' and '.join(result.sides)}{unused}"
+    checked = dict.fromkeys(check.name.rpartition(".")[0] for check in result.checks)
+    unchecked = "".join(f"; none ran on {side}" for side in result.sides if side not in checked)
+    return f"{checks} passed, on {' and '.join(checked)}{unchecked}{unused}"
 
 
 def headline(result: Result) -> str:

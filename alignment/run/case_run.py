@@ -123,7 +123,7 @@ def _compare(runner: Runner, options: RunOptions, outcome: Outcome) -> None:
         recipes.learn({name: side.changes for name, side in outcome.result.sides.items()})
         _judge(runner, recipes, options, outcome, *dumps)
     except AlignError:
-        outcome.result.findings = recipes.findings([])  # one of them may be why a side cannot run
+        outcome.result.findings = recipes.after_an_error()
         raise
 
 

@@ -26,6 +26,7 @@ from alignment.spec.drawn import Drawn
 _GAPS = {
     "model class": "{side} ran {now}, so {was} and PaddleFleet were not tested",
     "packing": "{side}'s packing was turned off, so its choice of the samples that share a row was not tested",
+    "no_save_optim": "{side}'s recipe does not save its optimizer, so the resume was tested with no_save_optim: false",
     "fp8": "{side}'s fp8 was turned off",
     "fp8_format": "{side}'s fp8 was turned off",
 }
@@ -61,27 +62,35 @@ class RecipeRun:
         if self._data or len(self._sides) == 1:
             self.notes.append(f"both sides trained on {first}'s batches, so that the data hides no other difference")
         else:
-            rows = count(len(drawn[0].rows), "row")
+            rows = count(_rows_of_both(drawn), "row")
             self.notes.append(RoutineNote(f"the first {rows} have the same tokens and labels on both sides"))
 
     def _compare_data(self, drawn: Sequence[Drawn]) -> None:
-        self._data = self._compare_rows(drawn)
+        train, compared = self._runner.plan.case.train, _rows_of_both(drawn)
+        files_differ = bool(datasets.compare_files(self._recipes)[0])
+        self._data = self._compare_rows(drawn, files_differ)
         shuffles = any(side.settings["shuffle"].value for side in self._sides.values())
         if shuffles and (order := [each for each in self._data if each.cause_kind == "order"]):
             keys = {side: advice.IN_ORDER[recipe.stack] for side, recipe in self._recipes.items()}
-            in_order = self._compare_rows(self._runner.draw("data_in_order", keys))
+            in_order = self._compare_rows(self._runner.draw("data_in_order", keys), files_differ)
             for finding in in_order:
                 finding.cause = f"with shuffling off, {finding.cause}"
             self._data = [*order, *in_order]
-        in_files, unread = datasets.compare_files(self._recipes, 0 if self._data else len(drawn[0].rows))
-        self._data += in_files
+        in_files, unread = datasets.compare_files(self._recipes, 0 if self._data else compared)
+        if in_files and (in_rows := next((each for each in self._data if each.cause_kind == "dataset"), None)):
+            in_rows.cause, in_rows.recipe = f"{in_rows.cause}; {in_files[0].cause}", in_files[0].recipe
+        else:
+            self._data += in_files
         self.untested += unread
+        if compared < (whole := drawn[0].steps * train.microbatches * train.micro_batch_size):
+            self.untested.append(f"tokens and labels were compared in the first {compared:,} of {whole:,} rows")
 
-    def _compare_rows(self, drawn: Sequence[Drawn]) -> list[Finding]:
+    def _compare_rows(self, drawn: Sequence[Drawn], files_differ: bool) -> list[Finding]:
         train = self._runner.plan.case.train
         limits = [side.settings["max_length"].value for side in self._sides.values()]
-        first, second = map(batches.SideRows, self._sides, (each.rows for each in drawn), limits)
-        return batches.compare_batches(first, second, train.micro_batch_size, train.microbatches)
+        rows = (each.rows[: _rows_of_both(drawn)] for each in drawn)
+        a, b = map(batches.SideRows, self._sides, rows, limits)
+        return batches.compare_batches(a, b, train.micro_batch_size, train.microbatches, files_differ=files_differ)
 
     def _compare_settings(self) -> None:
         if not (recipes := self._one_of_each()):
@@ -124,8 +133,17 @@ class RecipeRun:
         """Those about the data and the recipes. The run's own get the keys that they follow from."""
         return [*self._data, *advice.advise([*self._data, *of_the_run], self._differences, self._recipes)]
 
+    def after_an_error(self) -> list[Finding]:
+        """Those that the case does not accept. One of them may be why a side cannot run."""
+        found = self.findings([])
+        return [each for each in sort_known(found, self._runner.plan.case.known)[0] if each in found]
+
     def name_keys(self, findings: Sequence[Finding]) -> None:
         self.findings([each for each in findings if each.cause_kind != "recipe" and each not in self._data])
+
+
+def _rows_of_both(drawn: Sequence[Drawn]) -> int:
+    return min(len(each.rows) for each in drawn)
 
 
 def _gaps(side: str, changes: Sequence[Change]) -> Iterator[str]:

@@ -139,7 +139,8 @@ class Runner:
         """In one process and in float32, which give the same rows and are the quickest to start."""
         name, folder, job = request.side, self.directory / request.folder, self._job(request)
         job = dataclasses.replace(job, options=job.options | keys, draw_to=str(folder / _ROWS))
-        job = dataclasses.replace(job, parallel=Parallel(), lift=False, dtype="float32")
+        file = str(self.plan.loaded.recipes[name].recipe.path)
+        job = dataclasses.replace(job, parallel=Parallel(), lift=False, dtype="float32", recipe_file=file)
         write_atomic(folder / JOB_FILE, job.to_file())
         side = dataclasses.replace(self.prepared[name], world_size=1, hosts=self.prepared[name].hosts[:1])
         try:

@@ -144,6 +144,7 @@ class Job(CaptureOptions):
     patch: str | None = None
     whole_rows: bool = False  # packed documents keep all their padding, and so have the numbers of a padded run
     draw_to: str = ""  # a recipe's side trains nothing, and writes the batches that its own data gives to this file
+    recipe_file: str = ""  # which errors name
 
     def config(self) -> dict[str, Any]:
         return read_json_object(Path(self.checkpoint, "config.json"))

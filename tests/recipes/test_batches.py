@@ -133,3 +133,30 @@ def test_pieces_of_bytes_join_to_the_text(text):
     tokens = list(text.encode())
     texts = pieces(tokens, lambda some: bytes(some).decode(errors="replace"))
     assert ("".join(texts), len(texts)) == (text, len(tokens))
+
+
+def test_a_changed_sample_is_not_blamed_on_the_template():
+    changed = [*CHATS[:2], (CHATS[2][0], CHATS[2][1].replace("Seven", "Nine")), CHATS[3]]
+    sides = SideRows("torch", rows() * 2), SideRows("paddle", rows(changed, head="<s><user>") * 2)
+    findings = compare_batches(*sides, 2, 1, files_differ=True)
+    assert [(each.cause_kind, each.step) for each in findings] == [("template", 1), ("dataset", 2)]
+
+
+def test_a_second_epoch_repeats_no_finding():
+    assert len(compare(rows() * 3, rows(all_trained=True) * 3)) == 1
+
+
+def test_other_tokens_inside_a_masked_answer_do_not_split_it():
+    (ours,), (theirs,) = rows(CHATS[:1]), rows(CHATS[:1])
+    theirs.tokens[45], ours = 1000, ours._replace(labels=[-100] * len(ours.labels))
+    findings = {each.cause_kind: each.cause for each in compare([ours], [theirs])}
+    assert '"Air scatters blue light more tha"... is in the loss on paddle' in findings["masking"]
+    assert findings["tokenizer"].endswith('116 "t" on torch, and 1000 "t" on paddle')
+
+
+@pytest.mark.parametrize("middle", ["<assistant>", "<assistant>\n"])
+@pytest.mark.parametrize("side", ["torch", "paddle"])
+def test_a_sample_that_one_side_repeats_at_the_end_of_each_epoch(side, middle):
+    pair = rows(middle=middle) * 5, rows([*CHATS, CHATS[-1]]) * 4
+    (finding,) = (each for each in compare(*pair[:: 1 if side == "paddle" else -1]) if each.cause_kind != "template")
+    assert (finding.cause_kind, finding.step) == ("repetition", 3) and f"{side} repeats" in finding.cause

@@ -299,3 +299,9 @@ def changes(stack):
 @given(paddle=changes("paddle"), swift=changes("swift"))
 def test_any_value_gives_a_report_or_a_message(check, paddle, swift):
     assert "internal error" not in check(paddle, swift, model=None).err
+
+
+def test_a_share_of_a_run_in_epochs_may_equal_a_number_of_steps(check):
+    paddle, swift = {"max_steps": None, "num_train_epochs": 1}, {"train_iters": None, "num_train_epochs": 1}
+    done = check(paddle | {"warmup_ratio": 0.1}, swift | {"lr_warmup_iters": 1}, "--json")
+    assert (done.status, done.json["findings"], "warmup_steps" in done.json["open"]) == (2, [], True)

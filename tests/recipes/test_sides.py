@@ -1,5 +1,6 @@
 """What a case takes from its recipes, and what it refuses, before any framework starts."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from alignment.case.load import load_case, load_pair
 from alignment.case.plan import make_plan
 from alignment.compare.policy import KnownDivergence
 from alignment.drivers.paddleformers_cli import changes as paddle_changes
+from alignment.drivers.recipes import data
 from alignment.drivers.recipes.copy import Copy
 from alignment.drivers.swift_sft import changes as swift_changes
 from alignment.errors import AlignError
@@ -22,7 +24,7 @@ from alignment.recipes.schedules import compare_schedules
 from alignment.result import Finding
 from alignment.run.jobs import job_of
 from alignment.run.recipe_run import sort_known
-from alignment.spec.drawn import Drawn
+from alignment.spec.drawn import Drawn, Row
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -220,6 +222,30 @@ def test_only_a_whole_number_of_warm_up_steps_is_advised(pair):
     shares = "sides.torch.options.lr_warmup_fraction=0.025", "sides.paddle.options.warmup_ratio=0.025"
     keys = advised(pair(*shares, "sides.paddle.options.warmup_steps=0"))["recipe.warmup_steps"].recipe
     assert (keys["torch"].value, keys["torch"].aligned, keys["paddle"].aligned) == (2.5, 2, None)
+    assert (keys["torch"].also, keys["paddle"].also) == ({"lr_warmup_fraction": None}, {})
+
+
+@pytest.mark.parametrize(
+    ("steps", "there", "length", "taken"), [(10, 999, 5, 40), (999, 999, 5, 256), (999, 30, 5, 28), (99, 99, 6000, 20)]
+)
+def test_rows_are_drawn_for_more_steps_than_train(pair, steps, there, length, taken):
+    own = dataclasses.replace(job(pair(), "torch"), draw_to="rows.json")
+    with pytest.raises(data.Enough):
+        data.draw(own, [Row([1] * length, [], [], [], [])] * there, steps, float)
+    assert len(Drawn.read(Path("rows.json")).rows) == taken
+
+
+def test_a_resume_saves_and_loads_the_optimizer_whatever_the_recipe_says(pair):
+    whole = job(pair("sides.torch.options.no_save_optim=true"), "torch")
+    for first_step in (1, 3):
+        own = dataclasses.replace(whole, handover="saved", first_step=first_step)
+        swift_changes.adapt(copy := Copy(own.options, {"no_save_optim": False}), own)
+        assert copy.keys["no_save_optim"] is False
+
+
+def test_a_key_that_the_library_lacks_is_named_with_its_file():
+    with pytest.raises(AlignError, match=r"a\.yaml: the installed ms-swift has no key sead; did you mean 'seed'"):
+        Copy({"sead": 1}, {"seed": 0}).require_known_keys("ms-swift", "a.yaml")
 
 
 @pytest.mark.parametrize(

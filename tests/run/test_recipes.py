@@ -24,6 +24,7 @@ ALIGNED_KEYS = {
     "torch": {"template": "qwen3_nothinking", "calculate_per_token_loss": False, "pipeline_model_parallel_size": 2},
     "paddle": {"template": "qwen3_nothink", "adam_beta2": 0.95, "gradient_accumulation_steps": 1},
 }
+ALIGNED_KEYS["paddle"] |= {"dataset_type": "map", "dataloader_shuffle": False}
 
 
 @pytest.fixture
@@ -44,12 +45,13 @@ def test_ordinary_bf16_recipes_give_their_real_differences_and_no_other(cli, exa
     before = files_of_the_user()
     done = cli("run", "paddle.yaml", "swift.yaml", "--json")
     findings = {finding["cause_kind"]: finding for finding in done.json["findings"]}
-    assert (done.status, len(done.json["findings"])) == (1, 4)
-    assert list(findings) == ["masking", "averaging", "clipping", "optimizer"]
+    assert (done.status, len(done.json["findings"])) == (1, 5)
+    assert list(findings) == ["masking", "averaging", "clipping", "optimizer", "repetition"]
+    assert findings["repetition"]["recipe"]["paddle"]["aligned"] == "map"
     assert findings["masking"]["text"]["torch"].endswith('"<think>\\n\\n</think>\\n\\nAir scatters "... (masked)')
     assert findings["averaging"]["recipe"]["torch"]["key"] == "calculate_per_token_loss"
     assert findings["optimizer"]["recipe"]["paddle"] == {
-        "key": "adam_beta2", "value": 0.999, "default": True, "aligned": 0.95,
+        "key": "adam_beta2", "value": 0.999, "default": True, "aligned": 0.95, "also": {},
     }  # fmt: skip
     sides = done.json["sides"]
     assert (done.json["precision"], sides["paddle"]["info"]["emulated"]) == ("bfloat16", True)
@@ -67,6 +69,7 @@ def test_a_fault_is_found_behind_another_order_and_template(cli, example):
     settings += ["sides.torch.options.dataset_shuffle=true", "sides.paddle.options.num_cycles=3"]
     done = cli("run", "swift.yaml", "paddle.yaml", "--json", *(word for each in settings for word in ("--set", each)))
     order, template, masking, fault, *later = done.json["findings"]
+    assert [each["cause_kind"] for each in later if each["name"] == "data"] == ["repetition"]
     assert [each["cause_kind"] for each in (order, template, masking)] == ["order", "template", "masking"]
     assert ("recipe.learning_rates", 4) in [(each["name"], each["step"]) for each in later]
     assert template["text"]["paddle"].startswith('"[gMASK]<sop>" >> "[gMASK]<sop><|user|>')

@@ -10,7 +10,7 @@ from alignment.case.load import load_case
 from alignment.dump.keys import Key
 from alignment.report.next_steps import next_steps
 from alignment.report.terminal import render
-from alignment.result import Change, Finding, GateState, RecipeKey, Result, RoutineNote, Row, Side, Source
+from alignment.result import Change, Check, Finding, GateState, RecipeKey, Result, RoutineNote, Row, Side, Source
 from alignment.suite import CheckItem
 from alignment.yamlio import parse_yaml
 
@@ -125,3 +125,24 @@ def test_colour_adds_nothing_else_and_no_users_code_gets_through():
     assert "[red]a?[31m??" in plain and all(line.isprintable() for line in plain.split("\n"))
     assert "\nglm52  ALIGNED" not in plain
     assert "\x1b[1;31mDIVERGED\x1b[0m" in coloured and re.sub(r"\x1b\[[\d;]+m", "", coloured) == plain
+
+
+@pytest.mark.parametrize(("theirs", "lead"), [(2, "or instead set it to 1"), (0, "also set it to 0")])
+def test_advice_for_two_sides_says_whether_one_change_is_enough(theirs, lead):
+    keys = {
+        "torch": RecipeKey(key="a", value=1, aligned=theirs, also={"c": None, "d": False}),
+        "paddle": RecipeKey(key="b", value=2, aligned=theirs and 1),
+    }
+    text = render(result(finding(recipe=keys), **RECIPES))
+    assert f"a is 1; to align, set it to {theirs} and remove c and set d to false" in text and f"b is 2; {lead}" in text
+
+
+def test_an_audit_names_only_the_sides_that_it_checked():
+    made = result(command="audit", checks=[Check(name="torch.resume", passed=True)])
+    assert "1 check passed, on torch; none ran on paddle" in render(made)
+
+
+def test_a_failed_audit_offers_an_entry_for_its_own_check():
+    failed = finding(kind="padding", audit="padding", sides_at_fault=["torch"])
+    made = result(failed, command="audit", case="recipes.audit", rerun="align audit swift.yaml paddle.yaml")
+    assert steps(made) == [("accept", "--set 'known=[{name: net.norm, audit: padding, reason: WHY}]'")]

@@ -42,7 +42,7 @@ def train(job: Job, ready: Ready) -> dict[str, Any]:
         emulate_amp()
         adamw_on_master_weights()
     copy = Copy(job.options, defaults_of(*parser._TRAIN_ARGS) | {"custom_register_path": None})
-    copy.require_known_keys("PaddleFormers")
+    copy.require_known_keys("PaddleFormers", job.recipe_file)
     adapt(copy, job)
     copy.write(Path(job.out).parent)
     mtp = any(int(copy.get(key) or 0) for key in ("num_nextn_predict_layers", "mtp_num_layers"))

@@ -37,10 +37,11 @@ class Copy:
         self.keys, self._defaults = dict(keys), defaults
         self.changes: list[dict[str, Any]] = []
 
-    def require_known_keys(self, library: str) -> None:
+    def require_known_keys(self, library: str, file: str) -> None:
         for key in self.keys:
             if key not in self._defaults:
-                raise AlignError(f"the installed {library} has no key {key}{did_you_mean(key, self._defaults)}")
+                problem = f"the installed {library} has no key {key}{did_you_mean(key, self._defaults)}"
+                raise AlignError(f"{file}: {problem}" if file else problem)
 
     def get(self, key: str) -> Any:
         value = self.keys.get(key, self._defaults.get(key))

@@ -15,6 +15,7 @@ from alignment.spec.job import Batch, Job
 _BROKEN = "\ufffd"
 _MOST_TOKENS_A_CHARACTER = 4
 _RATES = 1000
+_MOST_ROWS, _MOST_TOKENS = 256, 100_000  # unless the steps that train need more
 
 
 class Enough(BaseException):
@@ -33,15 +34,27 @@ def pieces(tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> lis
 
 
 def draw(job: Job, rows: Iterable[Row], all_steps: int, rate_after: Callable[[int], float]) -> None:
-    """Write the rows of the run's first steps and a sample of its learning rates, and end the run."""
-    wanted = job.recipe.steps * job.recipe.microbatches * job.recipe.micro_batch_size
+    """Write the rows of the run's first steps and a sample of its learning rates, and end the run.
+
+    There are rows for more steps than will train, because a difference may show only in some samples.
+    """
+    a_step, rows = job.recipe.microbatches * job.recipe.micro_batch_size, iter(rows)
+    wanted = job.recipe.steps * a_step
     if all_steps < job.recipe.steps:
         raise AlignError(f"its whole run has {all_steps} steps; lower train.steps, or give it more data")
     if len(taken := list(itertools.islice(rows, wanted))) < wanted:
         raise AlignError(f"its data gives {len(taken)} rows, and {job.recipe.steps} steps need {wanted}")
+    while len(taken) + a_step <= min(all_steps * a_step, _MOST_ROWS) and _tokens(taken) < _MOST_TOKENS:
+        if len(more := list(itertools.islice(rows, a_step))) < a_step:
+            break
+        taken += more
     done = sorted({*range(0, all_steps, max(1, all_steps // _RATES)), all_steps - 1})
     Drawn(taken, all_steps, [(each + 1, float(rate_after(each))) for each in done]).write(Path(job.draw_to))
     raise Enough
+
+
+def _tokens(rows: Iterable[Row]) -> int:
+    return sum(len(row.tokens) for row in rows)
 
 
 def shared(job: Job, rank: int = 0, ranks: int = 1, multiple: int = 1) -> Iterator[Batch]:

@@ -49,9 +49,11 @@ def _padding_free(copy: Copy, job: Job) -> None:
 
 def _resume(copy: Copy, job: Job) -> None:
     """Each process of a run that resumes gets the recipe's own keys for saving, or for loading."""
+    if job.save_to or job.load_from:  # ms-swift also goes by these when it loads
+        copy.set(RESUME, no_save_optim=False, no_save_rng=False)
     if job.save_to:
         copy.keys |= {"output_dir": str(job.save_to), "add_version": False, "save_steps": job.last_step}
-        copy.set(RESUME, no_save_optim=False, no_save_rng=False, save_safetensors=False)
+        copy.set(RESUME, save_safetensors=False)
     if job.load_from:
         copy.keys |= {"mcore_model": str(job.load_from / f"checkpoint-{job.first_step - 1}")}
         copy.set(RESUME, finetune=False, no_load_optim=False, no_load_rng=False)

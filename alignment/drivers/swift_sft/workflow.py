@@ -35,7 +35,7 @@ from alignment.spec.job import IGNORED_LABEL, Batch, Job
 def run(job: Job, ready: Ready) -> list[dict[str, Any]]:
     """Returns what was changed in the recipe."""
     copy = Copy(job.options, defaults_of(MegatronSftArguments))
-    copy.require_known_keys("ms-swift")
+    copy.require_known_keys("ms-swift", job.recipe_file)
     _cache_in_the_run(job)
     widened = is_half_precision(copy, job.config()) and job.dtype == "float32"
     adapt(copy, job)
