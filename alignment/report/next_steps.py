@@ -85,7 +85,7 @@ def _accept(result: Result, run: _Run) -> Iterator[Step]:
         entry = "{name: TENSOR, bound: LARGEST_ERROR, reason: WHY}"
         yield _add_entry(run, "to let a tensor differ by rounding", "waive", entry)
     elif first := next((each for each in result.findings if _can_be_known(each, result)), None):
-        kind = f"audit: {first.audit}" if first.audit else f"cause: {first.cause_kind}"
+        kind = f"cause: {first.cause_kind}" + f", audit: {first.audit}" * bool(first.audit)
         entry = f"{{name: {_pattern(first.name)}, {kind}, reason: WHY}}"
         step = _add_entry(run, f"if the difference in {first.name} is intended", "known", entry)
         if all(state == "matches" for state in first.baseline.values()):

@@ -145,4 +145,4 @@ def test_an_audit_names_only_the_sides_that_it_checked():
 def test_a_failed_audit_offers_an_entry_for_its_own_check():
     failed = finding(kind="padding", audit="padding", sides_at_fault=["torch"])
     made = result(failed, command="audit", case="recipes.audit", rerun="align audit swift.yaml paddle.yaml")
-    assert steps(made) == [("accept", "--set 'known=[{name: net.norm, audit: padding, reason: WHY}]'")]
+    assert steps(made) == [("accept", "--set 'known=[{name: net.norm, cause: padding, audit: padding, reason: WHY}]'")]
