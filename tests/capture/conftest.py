@@ -19,7 +19,7 @@ def pythons():
 def capture():
     """`align capture --out OUT FLAGS -- COMMAND` as a user runs it, in OUT's parent folder."""
 
-    def run(out, command, *flags, **variables):
+    def run(out, command, *flags, timeout=None, **variables):
         offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": out.parent / "cache", "MODELSCOPE_CACHE": out.parent / "cache"}
         variables = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", **offline, **variables}
         return subprocess.run(
@@ -28,6 +28,7 @@ def capture():
             cwd=out.parent,
             capture_output=True,
             text=True,
+            timeout=timeout,
         )
 
     return run
