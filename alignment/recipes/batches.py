@@ -48,14 +48,20 @@ class _Sample(NamedTuple):
     theirs: Row
     equal: list[difflib.Match]  # the runs of equal tokens; the last is empty, and marks both ends
 
+    def gaps(self) -> Iterator[tuple[int, int, str, str, difflib.Match]]:
+        """What lies before each equal run: its start on each side, its text on each side, and that run."""
+        i = j = 0
+        for run in self.equal:
+            yield i, j, "".join(self.ours.texts[i : run.a]), "".join(self.theirs.texts[j : run.b]), run
+            i, j = run.a + run.size, run.b + run.size
+
 
 def compare_batches(
     a: SideRows, b: SideRows, rows_a_microbatch: int, microbatches: int, *, files_differ: bool = False
 ) -> list[Finding]:
     """`files_differ` says that the two sides' data files are known to have different texts."""
     partners = pair_rows(a.rows, b.rows)
-    once = {repr((a.rows[i][:3], b.rows[j][:3])): (i, j) for i, j in reversed(partners.items())}  # epochs repeat them
-    samples = [_Sample(i, a.rows[i], b.rows[j], _equal_runs(a.rows[i], b.rows[j])) for i, j in sorted(once.values())]
+    samples = list(_distinct_samples(a, b, partners))
     edits = list(_edits(a, b, samples))
     found = [*_order(a, b, partners), *(_own_words(edits) if files_differ else edits), *_masks(a, b, samples)]
     found += [each for sample in samples for each in _values(a, b, sample)]
@@ -75,6 +81,17 @@ def compare_batches(
             finding.text = dict(zip((a.side, b.side), texts, strict=True))
             findings.append(finding)
     return findings
+
+
+def _distinct_samples(a: SideRows, b: SideRows, partners: dict[int, int]) -> Iterator[_Sample]:
+    """Each only once, although later epochs repeat it."""
+    seen = set()
+    for i, j in partners.items():
+        rows = a.rows[i], b.rows[j]
+        content = tuple(tuple(part) for row in rows for part in (row.tokens, row.labels, row.positions))
+        if content not in seen:
+            seen.add(content)
+            yield _Sample(i, *rows, _equal_runs(*rows))
 
 
 def _equal_runs(ours: Row, theirs: Row) -> list[difflib.Match]:
@@ -116,10 +133,9 @@ def _order(a: SideRows, b: SideRows, partners: dict[int, int]) -> Iterator[_Foun
 
 def _edits(a: SideRows, b: SideRows, samples: Sequence[_Sample]) -> Iterator[_Found]:
     """Each stretch of tokens that the sides do not share."""
-    for number, ours, theirs, equal in samples:
-        i = j = 0
-        for run in equal:
-            x, y = "".join(ours.texts[i : run.a]), "".join(theirs.texts[j : run.b])
+    for sample in samples:
+        number, ours, theirs, _ = sample
+        for i, j, x, y, run in sample.gaps():
             texts = _excerpt(ours, i), _excerpt(theirs, j)
             spans = (a, ours, i, run.a, run.b - j), (b, theirs, j, run.b, run.a - i)
             if (i, j) == (run.a, run.b):
@@ -133,7 +149,6 @@ def _edits(a: SideRows, b: SideRows, samples: Sequence[_Sample]) -> Iterator[_Fo
             else:
                 has = f"{_short(x)} on {a.side}, and {_short(y)} on {b.side}"
                 yield _Found("template", number, f"the templates differ at token {i}: {has}", texts, (x, y))
-            i, j = run.a + run.size, run.b + run.size
 
 
 def _own_words(edits: Sequence[_Found]) -> Iterator[_Found]:
@@ -178,12 +193,10 @@ def _masks(a: SideRows, b: SideRows, samples: Sequence[_Sample]) -> Iterator[_Fo
 def _of_equal_text(sample: _Sample) -> list[list[tuple[int, int]]]:
     """The places of the shared tokens, in groups. Text that is only tokenised differently does not end a group."""
     groups: list[list[tuple[int, int]]] = [[]]
-    i = j = 0
-    for run in sample.equal:
-        if "".join(sample.ours.texts[i : run.a]) != "".join(sample.theirs.texts[j : run.b]):
+    for _, _, ours, theirs, run in sample.gaps():
+        if ours != theirs:
             groups.append([])
         groups[-1] += [(run.a + k, run.b + k) for k in range(run.size)]
-        i, j = run.a + run.size, run.b + run.size
     return groups
 
 

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from alignment.errors import AlignError
 from alignment.recipes.batches import NAME
@@ -34,14 +34,27 @@ def require_files(recipe: Recipe) -> None:
             raise AlignError(f"{recipe.path}: {_KEY[recipe.stack]}: {name}: no such file, here or beside the recipe")
 
 
-def compare_files(recipes: Mapping[str, Recipe], equal_rows: int = 0) -> tuple[list[Finding], list[str]]:
-    """The first sample whose text differs; or else what could not be compared.
+class Files(NamedTuple):
+    """What reading both sides' files showed."""
 
-    The first `equal_rows` rows were equal on both sides. A difference among those is only one of file format.
-    """
+    finding: Finding | None = None  # about the first sample whose text differs
+    number: int = 0  # of that sample
+    gap: str = ""  # what to say if the files decide nothing
+
+    def beyond(self, equal_rows: int) -> tuple[list[Finding], list[str]]:
+        """The finding, or else what could not be compared.
+
+        The first `equal_rows` rows were equal on both sides. A difference among those is only one of file format.
+        """
+        if self.finding and self.number > equal_rows:
+            return [self.finding], []
+        return [], [self.gap] * bool(self.gap)
+
+
+def compare_files(recipes: Mapping[str, Recipe]) -> Files:
     ours, theirs = names = [entries(recipe) for recipe in recipes.values()]
     if ours == theirs:
-        return [], []
+        return Files()
     gap = (
         f"the sides read different data ({', '.join(ours)}; {', '.join(theirs)}), and only the first rows were compared"
     )
@@ -49,15 +62,15 @@ def compare_files(recipes: Mapping[str, Recipe], equal_rows: int = 0) -> tuple[l
         pairs = itertools.zip_longest(*map(_samples, names))
         number, pair = next(((n, pair) for n, pair in enumerate(pairs, 1) if pair[0] != pair[1]), (0, ()))
     except (OSError, ValueError, RecursionError):
-        return [], [gap]
-    if number <= equal_rows:
-        return [], [gap] * bool(number)
+        return Files(gap=gap)
+    if not number:
+        return Files()
     cause = f"the data files differ from sample {number:,}"
     finding = Finding(step=1, phase="load", name=NAME, cause=cause, cause_kind="dataset")
     for (side, recipe), own, sample in zip(recipes.items(), names, pair, strict=True):
         finding.text[side] = json.dumps(sample, ensure_ascii=False)[:_SHOWN] if sample else "(the data ends)"
         finding.recipe[side] = RecipeKey(key=_KEY[recipe.stack], value=", ".join(own))
-    return [finding], []
+    return Files(finding, number, gap)
 
 
 def _split(name: str) -> tuple[str, int | None]:

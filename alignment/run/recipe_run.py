@@ -67,7 +67,8 @@ class RecipeRun:
 
     def _compare_data(self, drawn: Sequence[Drawn]) -> None:
         train, compared = self._runner.plan.case.train, _rows_of_both(drawn)
-        files_differ = bool(datasets.compare_files(self._recipes)[0])
+        files = datasets.compare_files(self._recipes)
+        files_differ = files.finding is not None
         self._data = self._compare_rows(drawn, files_differ)
         shuffles = any(side.settings["shuffle"].value for side in self._sides.values())
         if shuffles and (order := [each for each in self._data if each.cause_kind == "order"]):
@@ -76,7 +77,7 @@ class RecipeRun:
             for finding in in_order:
                 finding.cause = f"with shuffling off, {finding.cause}"
             self._data = [*order, *in_order]
-        in_files, unread = datasets.compare_files(self._recipes, 0 if self._data else compared)
+        in_files, unread = files.beyond(0 if self._data else compared)
         if in_files and (in_rows := next((each for each in self._data if each.cause_kind == "dataset"), None)):
             in_rows.cause, in_rows.recipe = f"{in_rows.cause}; {in_files[0].cause}", in_files[0].recipe
         else:

@@ -262,7 +262,7 @@ def test_data_files_are_compared_beyond_the_rows_that_run(pair, prepared, change
     rows = change([{"src": [asked["content"]], "tgt": [answer["content"]]} for asked, answer in chats])
     Path("other.jsonl").write_text("\ufeff" + "".join(json.dumps(row) + "\r\n" for row in rows))
     loaded = pair("sides.paddle.options.train_dataset_path=other.jsonl")
-    findings, untested = compare_files({name: side.recipe for name, side in loaded.recipes.items()})
+    findings, untested = compare_files({name: side.recipe for name, side in loaded.recipes.items()}).beyond(0)
     assert ([finding.cause for finding in findings], len(untested)) == (causes, gaps)
 
 
